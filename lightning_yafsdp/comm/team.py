@@ -1,0 +1,39 @@
+"""Host-side messages between all ranks, for work outside the schedule such as checkpoints."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Team:
+    """All ranks, on a gloo group that nothing else uses. One thread at a time may use it; tensors are on the CPU."""
+
+    group: dist.ProcessGroup
+    rank: int
+    size: int
+    shard_size: int  # Ranks r and r + shard_size hold the same ranges.
+
+    @property
+    def shard_rank(self) -> int:
+        return self.rank % self.shard_size
+
+    def all_gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def broadcast(self, value: T, src: int = 0) -> T:
+        box = [value]
+        dist.broadcast_object_list(box, src, group=self.group)
+        return box[0]
+
+    def send(self, tensor: torch.Tensor, dst: int) -> None:
+        dist.send(tensor, dst, group=self.group)
+
+    def recv(self, tensor: torch.Tensor, src: int) -> None:
+        dist.recv(tensor, src, group=self.group)
