@@ -1,0 +1,140 @@
+"""Tensors that note what is done to them instead of holding values. See "Recipes" in this package's `__init__.py`.
+
+A deferred tensor reports the device that was asked for, not meta, because `nn.init`, transformers and peft all skip
+their initialisation on meta. And it can do whatever a real one can: an operator that can't be noted runs on values
+computed on the spot, and if it writes, the tensor *settles* into real memory.
+"""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_yafsdp.checkpoint.fill.recipe import History, Layout, Recipe
+
+_META = torch.device("meta")
+
+
+@dataclass(eq=False, slots=True)
+class Memory:
+    """What a deferred tensor shares with its views: a history or, once it has settled, a storage."""
+
+    content: History | torch.UntypedStorage
+
+
+class Deferred(torch.Tensor):
+    """A tensor with a recipe in place of its values."""
+
+    memory: Memory
+    _device: torch.device
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls, memory: Memory, layout: Layout, device: torch.device) -> "Deferred":
+        # Underneath it is a meta tensor. Otherwise torch would let `real.data = deferred` adopt a null pointer.
+        tensor = torch.Tensor._make_wrapper_subclass(
+            cls, layout.shape, layout.stride, layout.offset, dtype=layout.dtype, device=_META, dispatch_device=True
+        )
+        tensor.memory, tensor._device = memory, device
+        return tensor
+
+    @classmethod
+    def blank(cls, like: torch.Tensor) -> "Deferred":
+        meta = torch.empty(like.shape, dtype=like.dtype, device="meta")
+        return cls(Memory(History(meta.nbytes, blank=True)), Layout.of(meta), torch.device("cpu"))
+
+    @classmethod
+    def following(cls, recipe: Recipe, device: torch.device) -> "Deferred":
+        assert recipe.count == len(recipe.history.steps)
+        return cls(Memory(recipe.history), recipe.layout, device)
+
+    @classmethod
+    def settled(cls, tensor: torch.Tensor) -> "Deferred":
+        return cls(Memory(tensor.untyped_storage()), Layout.of(tensor), tensor.device)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is torch.ops.prim.device.default:
+            return args[0]._device
+        from lightning_yafsdp.checkpoint.fill.recording import Call  # That module is built on this one.
+
+        return Call(func, args, kwargs or {}, building=False).dispatch()
+
+    def recipe(self) -> Recipe | None:
+        """How to compute the present value, unless the tensor has settled."""
+        content = self.memory.content
+        return Recipe(content, len(content.steps), Layout.of(self)) if isinstance(content, History) else None
+
+    def value(self) -> torch.Tensor:
+        """The values, to read."""
+        recipe = self.recipe()
+        return recipe.compute().to(self.device) if recipe else self.settle()
+
+    def settle(self) -> torch.Tensor:
+        """Give this tensor and its views real memory from now on, and return a plain tensor on it."""
+        if recipe := self.recipe():
+            self.memory.content = recipe.compute().untyped_storage().to(device=self.device)
+        assert isinstance(self.memory.content, torch.UntypedStorage)
+        return Layout.of(self).over(self.memory.content)
+
+    def assign(self, recipe: Recipe) -> None:
+        """Take the value of a recipe that nothing else uses."""
+        content = self.memory.content
+        if isinstance(content, History) and Layout.of(self) == recipe.layout and recipe.layout.covers(content.nbytes):
+            self.memory.content = recipe.history
+        else:
+            self.detach().copy_(Deferred.following(recipe, self.device))
+
+    def user_attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("memory", "_device", "_is_param")}
+
+    # What follows reaches a tensor's memory without passing through the dispatcher.
+
+    @property
+    def data(self) -> torch.Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, tensor: torch.Tensor) -> None:
+        if not isinstance(tensor, Deferred):
+            tensor = Deferred.settled(tensor)
+        torch.Tensor.data.__set__(self, tensor)  # type: ignore[attr-defined]
+        self.memory, self._device = tensor.memory, tensor._device
+
+    def tolist(self) -> Any:
+        return self.value().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.settle().numpy(force=force)
+
+    def data_ptr(self) -> int:
+        return self.settle().data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self.settle().untyped_storage()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+        return f"Deferred(shape={tuple(self.shape)}, dtype={self.dtype})" if self.recipe() else repr(self.settle())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        attributes = copy.deepcopy(self.user_attributes(), memo)
+        return dress(self.detach().clone(), isinstance(self, nn.Parameter), self.requires_grad, attributes)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        outfit = isinstance(self, nn.Parameter), self.requires_grad, self.user_attributes()
+        if self.recipe():
+            return _unpickle, (self.memory, Layout.of(self), self.device, *outfit)
+        return dress(self.settle(), *outfit).__reduce_ex__(protocol)
+
+
+def dress(tensor: torch.Tensor, is_parameter: bool, requires_grad: bool, attributes: dict[str, Any]) -> torch.Tensor:
+    tensor = nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
+    vars(tensor).update(attributes)
+    return tensor
+
+
+def _unpickle(memory: Memory, layout: Layout, device: torch.device, *outfit: Any) -> torch.Tensor:
+    return dress(Deferred(memory, layout, device), *outfit)

@@ -1,0 +1,149 @@
+"""Give each rank its ranges of the tensors that were built without memory."""
+
+import warnings
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from lightning_yafsdp.checkpoint.fill.deferred import Deferred, dress
+from lightning_yafsdp.checkpoint.fill.holdings import exchange, group_ties, listing, named_tensors
+from lightning_yafsdp.checkpoint.fill.initialisers import count_writes, run_initialisers
+from lightning_yafsdp.checkpoint.fill.recipe import Recipe
+from lightning_yafsdp.comm.team import Team
+
+_BUILD_DEFERRED = (
+    "Build the module under `with trainer.init_module(empty_init=True):` instead of on the meta device: "
+    "that takes no memory either, and keeps all that the constructor does."
+)
+
+
+@dataclass(slots=True)
+class _Faults:
+    """The names of the tensors that got no value, by cause."""
+
+    unwritten: list[str] = field(default_factory=list)
+    unexplained: list[str] = field(default_factory=list)
+
+
+class Filler:
+    """Notes how a module's tensors get their values before it is sharded, and writes them afterwards."""
+
+    def __init__(self, module: nn.Module, *, seed: int) -> None:
+        """Leave the module with plain tensors only: deferred parameters go to meta, and other tensors become real.
+
+        `seed` is rank 0's, and serves the initialisers of a module that was built on the meta device.
+        """
+        self._seed = seed
+        self._recipes: dict[str, Recipe] = {}
+        self._writes: dict[str, int] = {}  # For plain meta tensors, which have no recipe.
+        self._names: dict[str, list[str]] = {}  # All the names of each tensor, under its first.
+        plain = []
+        for names, tensor in group_ties(named_tensors(module)):
+            if isinstance(tensor, Deferred):
+                plain.append((tensor, self._take_recipe(names, tensor)))
+            elif tensor.is_meta:
+                self._names[names[0]], self._writes[names[0]] = names, count_writes(tensor)
+        exchange(module, plain)
+
+    def _take_recipe(self, names: list[str], tensor: Deferred) -> torch.Tensor:
+        is_parameter = isinstance(tensor, nn.Parameter)
+        if is_parameter and (recipe := tensor.recipe()):
+            self._names[names[0]], self._recipes[names[0]] = names, recipe
+            plain = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+        else:
+            plain = tensor.settle()
+        return dress(plain, is_parameter, tensor.requires_grad, tensor.user_attributes())
+
+    def fill(self, module: nn.Module, *, provided: Collection[str], team: Team | None = None) -> None:
+        """Give every tensor that was on meta its value, or only memory if a checkpoint is about to provide it.
+
+        With a team, all ranks follow rank 0's recipes however they were seeded, and all raise if one fails.
+        """
+        if not self._names:
+            return
+        _allocate(module)
+        provided = set(provided)
+        wanted = [name for name, names in self._names.items() if provided.isdisjoint(names)]
+        recipes = {name: self._recipes[name] for name in wanted if name in self._recipes}
+        if team:
+            # What comes straight from a file needs no agreement, and the file may lie elsewhere on this node.
+            drawn = {name: recipe for name, recipe in recipes.items() if not recipe.route_from_file()}
+            recipes |= team.broadcast(drawn)
+        try:
+            faults = self._write_all(
+                module, recipes, {name: self._writes[name] for name in wanted if name in self._writes}
+            )
+        except Exception as error:
+            if team:
+                team.all_gather(f"Rank {team.rank} could not fill the module: {error!r}")
+            raise
+        self._raise_for(team.all_gather(faults) if team else [faults])
+
+    def _write_all(self, module: nn.Module, recipes: dict[str, Recipe], writes: dict[str, int]) -> _Faults:
+        values: dict[str, Recipe | torch.Tensor] = dict(recipes)
+        faults = _Faults()
+        if writes:
+            initialised = run_initialisers(module, writes, self._seed)
+            values |= initialised.values
+            faults.unexplained = initialised.unexplained
+            faults.unwritten = [name for name in writes if name not in values and name not in faults.unexplained]
+        faults.unwritten += [name for name, recipe in recipes.items() if recipe.is_blank()]
+        if faults.unwritten or faults.unexplained:
+            return faults
+        tensors = named_tensors(module)
+        faults.unwritten = [name for name, value in values.items() if not _write(tensors[name], value)]
+        if any(isinstance(tensors[name], nn.Parameter) for name in writes):
+            warnings.warn(
+                "Parameters built on the meta device got their values from the modules' reset_parameters and "
+                f"init_weights methods. Whatever else the constructor did to them is lost. {_BUILD_DEFERRED}",
+                stacklevel=2,
+            )
+        return faults
+
+    def _raise_for(self, reports: list[_Faults | str]) -> None:
+        if failures := [report for report in reports if isinstance(report, str)]:
+            raise RuntimeError(failures[0])
+        faults = [report for report in reports if isinstance(report, _Faults)]
+        unwritten = [name for name in self._names if any(name in fault.unwritten for fault in faults)]
+        problems = []
+        if empty := [name for name in unwritten if name in self._recipes]:
+            problems.append(
+                f"The constructor leaves all or part of these uninitialised: {listing(empty)}. "
+                "Initialise them there, or load them with load_pretrained or ckpt_path."
+            )
+        if lost := [name for name in unwritten if name in self._writes]:
+            problems.append(
+                "These were built on the meta device, and no checkpoint, reset_parameters() or init_weights() "
+                f"gives them a whole value: {listing(lost)}."
+            )
+        if unexplained := faults[0].unexplained:
+            problems.append(
+                "These were built on the meta device, and then changed in a way that no reset_parameters() or "
+                f"init_weights() repeats: {listing(unexplained)}."
+            )
+        if problems:
+            raise ValueError(" ".join([*problems, _BUILD_DEFERRED] if lost or unexplained else problems))
+
+
+def _allocate(module: nn.Module) -> None:
+    """Give memory on the CPU to what sharding left on meta."""
+    pairs = []
+    for _, tensor in group_ties(named_tensors(module)):
+        if tensor.is_meta:
+            zeros = torch.zeros_like(tensor, device="cpu")
+            pairs.append((tensor, dress(zeros, isinstance(tensor, nn.Parameter), tensor.requires_grad, vars(tensor))))
+    exchange(module, pairs)
+
+
+@torch.no_grad()
+def _write(tensor: torch.Tensor, source: Recipe | torch.Tensor) -> bool:
+    """Write this rank's part of the value, and say whether all of that part was defined."""
+    piece = getattr(tensor, "piece", None)
+    target, held = (piece.local, piece.held) if piece else (tensor, range(tensor.numel()))
+    if not held:
+        return True
+    values = source.compute_range(held) if isinstance(source, Recipe) else source.reshape(-1)[held.start : held.stop]
+    target.copy_(values.view(target.shape))
+    return not (isinstance(source, Recipe) and source.may_have_gaps() and values.isnan().any())

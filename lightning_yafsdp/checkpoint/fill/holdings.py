@@ -1,0 +1,88 @@
+"""Find and replace the tensors that a module holds: parameters, buffers, attributes, and items of its containers."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+Visitor = Callable[[str, torch.Tensor], torch.Tensor]
+
+# Anything deeper or longer is data, such as a vocabulary, and searching it would slow down every run.
+_DEEPEST, _LONGEST = 3, 4096
+_MODULE_MACHINERY = frozenset(vars(nn.Module()))
+
+
+def map_tensors(module: nn.Module, visit: Visitor) -> None:
+    """Put `visit(qualified name, tensor)` in each tensor's place. A tied tensor is visited under each of its names."""
+    for path, owner in module.named_modules(remove_duplicate=False):
+        prefix, state = f"{path}." if path else "", vars(owner)
+        attributes = [name for name in state if name not in _MODULE_MACHINERY]
+        for table, names in ((state["_parameters"], None), (state["_buffers"], None), (state, attributes)):
+            for name, value in list(table.items()) if names is None else [(name, table[name]) for name in names]:
+                if (mapped := _map(prefix + name, value, visit, _DEEPEST)) is not value:
+                    table[name] = mapped
+
+
+def _map(name: str, value: Any, visit: Visitor, depth: int) -> Any:
+    if isinstance(value, torch.Tensor):
+        return visit(name, value)
+    if not isinstance(value, list | tuple | dict) or not depth or len(value) > _LONGEST:
+        return value
+    changes = {
+        key: mapped
+        for key, item in (value.items() if isinstance(value, dict) else enumerate(value))
+        if (mapped := _map(f"{name}[{key!r}]", item, visit, depth - 1)) is not item
+    }
+    if not isinstance(value, tuple):
+        for key, mapped in changes.items():
+            value[key] = mapped
+    elif changes:
+        return getattr(value, "_make", type(value))(changes.get(index, item) for index, item in enumerate(value))
+    return value
+
+
+def named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    found: dict[str, torch.Tensor] = {}
+    map_tensors(module, found.setdefault)
+    return found
+
+
+def group_ties(tensors: dict[str, torch.Tensor]) -> list[tuple[list[str], torch.Tensor]]:
+    """Each tensor once, with all of its names."""
+    groups: dict[int, tuple[list[str], torch.Tensor]] = {}
+    for name, tensor in tensors.items():
+        groups.setdefault(id(tensor), ([], tensor))[0].append(name)
+    return list(groups.values())
+
+
+def exchange(module: nn.Module, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """Turn each old tensor into the new one. It keeps its identity and hooks where torch allows that."""
+    refused = {id(old): new for old, new in pairs if not _swap(old, new)}
+    if refused:
+        map_tensors(module, lambda _, tensor: refused.get(id(tensor), tensor))
+
+
+def _swap(old: torch.Tensor, new: torch.Tensor) -> bool:
+    hooks = {name: getattr(old, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
+    swapped = False
+    with suppress(RuntimeError):  # A weak reference or a graph holds the tensor, as in nn.LSTM.
+        torch.utils.swap_tensors(old, new)
+        swapped = True
+    for name, table in hooks.items():
+        if table is not None:
+            setattr(old if swapped else new, name, table)
+    return swapped
+
+
+def listing(names: Iterable[str], most: int = 200) -> str:
+    """Names for a message. Those that differ only in a layer's number are shown once."""
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(".".join("*" if part.isdigit() else part for part in name.split(".")), []).append(name)
+    shown = [
+        ", ".join(group) if len(group) <= 3 else f"{group[0]} and {len(group) - 1} more like {pattern}"
+        for pattern, group in groups.items()
+    ]
+    return ", ".join(shown[:most]) + (", ..." if len(shown) > most else "")
