@@ -120,7 +120,7 @@ class Filler:
             )
         if unexplained := faults[0].unexplained:
             problems.append(
-                "These were built on the meta device, and then changed in a way that no reset_parameters() or "
+                "These were built on the meta device, and then changed or tied in a way that no reset_parameters() or "
                 f"init_weights() repeats: {listing(unexplained)}."
             )
         if problems:

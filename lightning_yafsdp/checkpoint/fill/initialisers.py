@@ -6,16 +6,16 @@ than its initialisers explain would come out different, so it is refused.
 """
 
 import inspect
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 
 from lightning_yafsdp.checkpoint.fill.deferred import Deferred, dress
-from lightning_yafsdp.checkpoint.fill.holdings import map_tensors, named_tensors
+from lightning_yafsdp.checkpoint.fill.holdings import group_ties, map_tensors, named_tensors
 from lightning_yafsdp.checkpoint.fill.recipe import Recipe, seeded
 from lightning_yafsdp.checkpoint.fill.recording import empty_init
 
@@ -36,56 +36,84 @@ class Initialised:
 
 def run_initialisers(module: nn.Module, writes: dict[str, int], seed: int) -> Initialised:
     """Initialise the named tensors, each of which the constructor wrote to so many times."""
-    found = Initialised()
+    names = [name for names, _ in group_ties(named_tensors(module)) if names[0] in writes for name in names]
+    paths = {".".join(name.split(".")[:depth]) for name in names for depth in range(name.count(".") + 1)}
+    found, trace = Initialised(), _Trace(paths)
     with _stand_ins(module) as before, seeded(seed), torch.no_grad(), torch.device("cpu"), empty_init():
-        skipped_on_meta: Counter[int] = Counter()
-        for owner in _owners(module, "", {_parent(name, depth) for name in writes for depth in _depths(name)}):
-            _initialise(owner, skipped_on_meta)
+        trace.initialise(module)
         after = named_tensors(module)
         for name, count in writes.items():
             tensor = after.get(name, before[name])
-            recipe = tensor.recipe() if isinstance(tensor, Deferred) else None
+            recipe = _recipe(tensor)
             if tensor.is_meta or tensor.shape != before[name].shape or (recipe and recipe.is_blank()):
                 continue
-            explained = count_writes(tensor) - skipped_on_meta[id(tensor)] or count_writes(tensor)
-            if count > explained and tensor is before[name]:
+            if tensor is before[name] and not trace.explains(tensor, count):
                 found.unexplained.append(name)
             else:
                 found.values[name] = recipe or (tensor.settle() if isinstance(tensor, Deferred) else tensor.detach())
     return found
 
 
-def _depths(name: str) -> range:
-    return range(name.count(".") + 1)
+class _Trace:
+    """Calls initialisers, and keeps track of what they write. Tensors go by their ids."""
+
+    def __init__(self, paths: Collection[str]) -> None:
+        self._paths = paths
+        self._skipped_on_meta: Counter[int] = Counter()
+        self._rivals: defaultdict[int, set[type]] = defaultdict(set)
+
+    def initialise(self, module: nn.Module, path: str = "") -> None:
+        """Children before their parents, as their constructors finished."""
+        # Look on the class: wrappers such as peft's pass unknown attributes on to the model inside them.
+        from_transformers = all(hasattr(type(module), name) for name in ("initialize_weights", "_init_weights"))
+        with _untied(module) if from_transformers else nullcontext():
+            for name, child in module.named_children():
+                if (child_path := f"{path}.{name}" if path else name) in self._paths:
+                    self.initialise(child, child_path)
+            for name in ("initialize_weights",) if from_transformers else _METHODS:
+                if hasattr(type(module), name) and _takes_no_arguments(method := getattr(module, name)):
+                    self._call(module, method, skipped_on_meta=from_transformers)
+
+    def _call(self, module: nn.Module, method: Callable[[], object], *, skipped_on_meta: bool) -> None:
+        own = {id(tensor) for tensor in module.parameters(recurse=False)}
+        states = [(t, _recipe(t), count_writes(t)) for t in (*module.parameters(), *module.buffers())]
+        method()
+        for tensor, recipe, count in states:
+            if skipped_on_meta:
+                self._skipped_on_meta[id(tensor)] += count_writes(tensor) - count
+            if _recipe(tensor) != recipe:
+                # Of two layers that share a weight, either may have given it to the other. A parent settles that.
+                rivals = self._rivals[id(tensor)] if id(tensor) in own else set()
+                self._rivals[id(tensor)] = rivals | {type(module)}
+
+    def explains(self, tensor: torch.Tensor, writes: int) -> bool:
+        repeated = count_writes(tensor) - self._skipped_on_meta[id(tensor)] or count_writes(tensor)
+        return writes <= repeated and len(self._rivals[id(tensor)]) <= 1
 
 
-def _parent(name: str, depth: int) -> str:
-    return ".".join(name.split(".")[:depth])
+def _recipe(tensor: torch.Tensor) -> Recipe | None:
+    return tensor.recipe() if isinstance(tensor, Deferred) else None
 
 
-def _owners(module: nn.Module, path: str, wanted: Collection[str]) -> Iterator[nn.Module]:
-    """The wanted modules, children before their parents, as their constructors finished."""
-    for name, child in module.named_children():
-        if (child_path := f"{path}.{name}" if path else name) in wanted:
-            yield from _owners(child, child_path, wanted)
-    yield module
+@contextmanager
+def _untied(model: nn.Module) -> Iterator[None]:
+    """transformers initialises first and ties afterwards, so only a weight's first owner may write to it."""
+    first: dict[int, nn.Module] = {}
+    later = [
+        (owner, name, parameter)
+        for owner in model.modules()
+        for name, parameter in owner.named_parameters(recurse=False)
+        if first.setdefault(id(parameter), owner) is not owner
+    ]
+    for owner, name, parameter in later:
+        setattr(owner, name, _stand_in(parameter))
+    yield
+    for owner, name, parameter in later:
+        setattr(owner, name, parameter)
 
 
-def _initialise(owner: nn.Module, skipped_on_meta: Counter[int]) -> None:
-    # Look on the class: wrappers such as peft's pass unknown attributes on to the model inside them.
-    if hasattr(type(owner), "initialize_weights") and hasattr(type(owner), "_init_weights"):
-        _initialise_transformers_model(owner, skipped_on_meta)
-        return
-    for name in _METHODS:
-        if hasattr(type(owner), name) and _takes_no_arguments(method := getattr(owner, name)):
-            method()
-
-
-def _initialise_transformers_model(model: nn.Module, skipped_on_meta: Counter[int]) -> None:
-    tensors = [*model.parameters(), *model.buffers()]
-    skipped_on_meta.subtract({id(tensor): count_writes(tensor) for tensor in tensors})
-    model.initialize_weights()  # type: ignore[operator]
-    skipped_on_meta.update({id(tensor): count_writes(tensor) for tensor in tensors})
+def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
+    return dress(Deferred.blank(tensor), isinstance(tensor, nn.Parameter), tensor.requires_grad, {})
 
 
 def _takes_no_arguments(method: Callable[..., object]) -> bool:
@@ -100,10 +128,7 @@ def _takes_no_arguments(method: Callable[..., object]) -> bool:
 def _stand_ins(module: nn.Module) -> Iterator[dict[str, torch.Tensor]]:
     """Put a blank deferred tensor in the place of every tensor for a while."""
     originals = named_tensors(module)
-    stand_ins = {
-        id(tensor): dress(Deferred.blank(tensor), isinstance(tensor, nn.Parameter), tensor.requires_grad, {})
-        for tensor in originals.values()
-    }
+    stand_ins = {id(tensor): _stand_in(tensor) for tensor in originals.values()}
     map_tensors(module, lambda _, tensor: stand_ins.get(id(tensor), tensor))
     by_stand_in = {id(stand_ins[id(tensor)]): tensor for tensor in originals.values()}
     try:

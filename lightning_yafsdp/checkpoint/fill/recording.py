@@ -91,7 +91,9 @@ class Call:
         return self._note_new(outcome) if self.converts or any(map(_worth_deferring, results)) else self._run()
 
     def _may_defer(self) -> bool:
-        if self.device.type == "meta" or not all(_is_ordinary(t) and not t.is_meta for t in self.operands):
+        if self.device.type == "meta" or not all(map(_is_ordinary, self.operands)):
+            return False
+        if self.needs_values and any(tensor.is_meta for tensor in self.operands):
             return False
         if not all(map(_is_deferred, self.written)):
             return False
