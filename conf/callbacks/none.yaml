@@ -1,0 +1,4 @@
+# @package _global_
+callbacks: {}
+trainer:
+  enable_checkpointing: false

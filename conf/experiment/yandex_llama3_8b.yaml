@@ -1,0 +1,15 @@
+# @package _global_
+# Yandex's published setting for Llama 3 8B: 64 A100s of 80 GB, 2,048 tokens on each, 0 layers recomputed.
+# Their step was 11.91% shorter than FSDP1's.
+defaults:
+  - override /model: llama3_8b
+  - override /trainer: gpu
+
+data:
+  sequence_length: 2048
+  batch_size: 1
+trainer:
+  devices: 8
+  num_nodes: 8
+strategy:
+  activation_checkpointing: 0

@@ -1,0 +1,5 @@
+defaults:
+  - tiny
+
+preset: llama2_34b
+learning_rate: 1.5e-4

@@ -1,0 +1,5 @@
+defaults:
+  - default
+
+accelerator: cuda
+precision: bf16-mixed

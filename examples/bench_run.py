@@ -1,0 +1,138 @@
+"""Train one contender on one workload, in fresh processes, and measure it."""
+
+import logging
+import multiprocessing
+import os
+import socket
+import time
+import warnings
+from itertools import pairwise
+from multiprocessing.queues import SimpleQueue
+from typing import Any
+
+import lightning as L
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from bench_peers import build_strategy
+from bench_settings import Measurement, Workload
+from byte_data import ByteData
+from llama import Block, Llama, next_token_loss
+from memory import PeakMemory
+
+
+class Adapted(nn.Module):
+    """A Linear with a low-rank update beside it (LoRA)."""
+
+    def __init__(self, base: nn.Linear, rank: int) -> None:
+        super().__init__()
+        self.base = base
+        self.down = nn.Linear(base.in_features, rank, bias=False)
+        self.up = nn.Linear(rank, base.out_features, bias=False)
+        nn.init.zeros_(self.up.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.base(x) + self.up(self.down(x))
+
+
+def build_llama(workload: Workload) -> Llama:
+    torch.manual_seed(0)
+    llama = Llama(workload.preset, workload.depth)
+    llama.requires_grad_(not workload.scenario.adapter_rank)
+    for block in llama.blocks:
+        assert isinstance(block, Block)
+        if workload.scenario.adapter_rank:
+            for name, linear in list(block.attention.named_children()):
+                assert isinstance(linear, nn.Linear)
+                block.attention.add_module(name, Adapted(linear, workload.scenario.adapter_rank))
+        if workload.scenario.compiled:
+            block.compile()
+    return llama
+
+
+class Timed(L.LightningModule):
+    """Notes the time and the loss at the end of each optimizer step, and the peak memory after the warm-up."""
+
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        self.workload = workload
+        self.memory = PeakMemory()
+        self.llama = build_llama(workload)
+        self.step_ends: list[float] = []
+        self.losses: list[float] = []
+        self.peak_bytes = 0
+
+    def configure_model(self) -> None:
+        """Lightning's FSDP2 strategy insists on this hook. `bench_peers.Fsdp2` does the work."""
+
+    def training_step(self, batch: list[Tensor]) -> Tensor:
+        (tokens,) = batch
+        return next_token_loss(self.llama(tokens[:, :-1]), tokens[:, 1:])
+
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self.global_step == len(self.losses):
+            return
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        self.losses.append(outputs["loss"].item() * self.trainer.accumulate_grad_batches)
+        if self.global_step == self.workload.warm_up_steps:
+            self.memory.restart(self.device)
+        if self.global_step >= self.workload.warm_up_steps:
+            self.step_ends.append(time.perf_counter())
+
+    def on_train_end(self) -> None:
+        peak = torch.tensor(self.memory.read(self.device), device=self.device)
+        dist.all_reduce(peak, dist.ReduceOp.MAX)
+        self.peak_bytes = int(peak)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW([p for p in self.parameters() if p.requires_grad], lr=1e-4, fused=True)
+
+
+def run_rank(rank: int, contender: str, workload: Workload, port: int, results: SimpleQueue) -> None:
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank))
+    warnings.simplefilter("ignore")
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+
+    # Real text, on which the loss falls: a contender that updates wrongly then shows in the losses.
+    windows = ByteData(sequence_length=workload.sequence_length).training
+    steps = workload.warm_up_steps + workload.timed_steps
+    samples = windows[torch.arange(steps * workload.tokens_per_step // workload.sequence_length) % len(windows)]
+    module = Timed(workload)
+    trainer = L.Trainer(
+        accelerator=workload.accelerator,
+        devices=workload.ranks,
+        strategy=build_strategy(contender, workload),
+        precision=workload.precision,
+        accumulate_grad_batches=workload.scenario.accumulation,
+        max_epochs=1,
+        barebones=True,
+    )
+    trainer.fit(module, DataLoader(TensorDataset(samples), batch_size=workload.batch_size))
+    if rank == 0:
+        seconds = [end - start for start, end in pairwise(module.step_ends)]
+        results.put(Measurement(step_seconds=seconds, losses=module.losses, peak_bytes=module.peak_bytes))
+    trainer.strategy.barrier()
+    dist.destroy_process_group()
+
+
+def measure(contender: str, workload: Workload) -> Measurement:
+    """Raise torch.multiprocessing's `ProcessException` if a rank fails."""
+    # A fork server imports torch once, and gives each run processes that no earlier run has touched.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["lightning_yafsdp", "torch.distributed.fsdp", "torch._dynamo"])
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    results = context.SimpleQueue()
+    arguments = (contender, workload, port, results)
+    ranks = torch.multiprocessing.start_processes(run_rank, arguments, workload.ranks, False, start_method="forkserver")
+    measurement = None
+    # Read while waiting: a long result fills the pipe, and rank 0 can't exit until it is read.
+    while not ranks.join(timeout=0.2) or not results.empty():
+        if not results.empty():
+            measurement = results.get()
+    assert measurement is not None
+    return measurement

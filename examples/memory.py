@@ -1,0 +1,37 @@
+"""A rank's peak memory: of tensors on a GPU, or of the whole process on the CPU."""
+
+import ctypes
+import re
+import sys
+from pathlib import Path
+
+import torch
+
+
+def _process_bytes(field: str) -> int:
+    if sys.platform != "linux":
+        return 0
+    found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return int(found[1]) * 1024 if found else 0
+
+
+class PeakMemory:
+    """Counts what is allocated after this object is made. On the CPU it needs Linux, and reads 0 elsewhere."""
+
+    def __init__(self) -> None:
+        self.process_bytes_before = _process_bytes("VmRSS")
+
+    def restart(self, device: torch.device) -> None:
+        """Forget the peaks so far."""
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(device)
+        elif sys.platform == "linux":
+            # glibc keeps freed memory, such as the whole weights that a strategy has since sharded.
+            if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+                trim(0)
+            Path("/proc/self/clear_refs").write_text("5")
+
+    def read(self, device: torch.device) -> int:
+        if device.type == "cuda":
+            return torch.cuda.max_memory_allocated(device)
+        return _process_bytes("VmHWM") - self.process_bytes_before
