@@ -109,6 +109,7 @@ LAZY = {
 SETTLING = {
     "numpy": through_numpy,
     "real data": into_real_data,
+    "dlpack": torch.from_dlpack,
     "shape from values": lambda w: w[w > 30],
     "resized": lambda w: torch.mul(w, 2, out=torch.empty(0, 0)),
     "long real operand": lambda _: torch.empty(300, 300).copy_(torch.tensor([[1.5] * 300] * 300)),
@@ -248,3 +249,11 @@ def test_an_uninitialised_parameter_is_named_unless_a_checkpoint_has_it(make):
 def test_a_wrong_call_raises_torchs_own_error():
     with empty_init(), pytest.raises(RuntimeError, match="must match the size"):
         torch.ones(2, 3).add_(torch.ones(2, 4))
+
+
+def test_a_state_dict_saved_before_the_run_is_an_ordinary_one(tmp_path):
+    model = deferred(Model)
+    torch.save(model.state_dict(), tmp_path / "state.pt")
+    assert model.embed.weight.recipe()
+    saved = torch.load(tmp_path / "state.pt", weights_only=True)
+    torch.testing.assert_close(saved, fill(model).state_dict(), rtol=0, atol=0)

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from lightning_yafsdp.checkpoint.fill.recipe import History, Layout, Recipe
+from lightning_yafsdp.tensor.sharded import Sharded, users_attributes
 
 _META = torch.device("meta")
 
@@ -88,9 +89,6 @@ class Deferred(torch.Tensor):
         else:
             self.detach().copy_(Deferred.following(recipe, self.device))
 
-    def user_attributes(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("memory", "_device", "_is_param")}
-
     # What follows reaches a tensor's memory without passing through the dispatcher.
 
     @property
@@ -116,25 +114,39 @@ class Deferred(torch.Tensor):
     def untyped_storage(self) -> torch.UntypedStorage:
         return self.settle().untyped_storage()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.settle().__dlpack__(*args, **kwargs)
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"Deferred(shape={tuple(self.shape)}, dtype={self.dtype})" if self.recipe() else repr(self.settle())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        attributes = copy.deepcopy(self.user_attributes(), memo)
-        return dress(self.detach().clone(), isinstance(self, nn.Parameter), self.requires_grad, attributes)
+        return _wear(self.detach().clone(), *copy.deepcopy(_outfit(self), memo))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        outfit = isinstance(self, nn.Parameter), self.requires_grad, self.user_attributes()
-        if self.recipe():
-            return _unpickle, (self.memory, Layout.of(self), self.device, *outfit)
-        return dress(self.settle(), *outfit).__reduce_ex__(protocol)
+        # A module on its way to a spawned rank must stay small. A saved state_dict must open without this package.
+        if isinstance(self, nn.Parameter) and self.recipe():
+            return _unpickle, (self.memory, Layout.of(self), self.device, *_outfit(self))
+        return dress(self.value(), like=self).__reduce_ex__(protocol)
 
 
-def dress(tensor: torch.Tensor, is_parameter: bool, requires_grad: bool, attributes: dict[str, Any]) -> torch.Tensor:
+def dress(tensor: torch.Tensor, *, like: torch.Tensor) -> torch.Tensor:
+    """Make a tensor a parameter if the other is one, with the other's `requires_grad` and attributes."""
+    return _wear(tensor, *_outfit(like))
+
+
+def _outfit(tensor: torch.Tensor) -> tuple[bool, bool, dict[str, Any]]:
+    ours = ("memory", "_device", "_is_param") if isinstance(tensor, Deferred) else ()
+    attributes = users_attributes(tensor) if isinstance(tensor, Sharded) else vars(tensor)
+    kept = {name: value for name, value in attributes.items() if name not in ours}
+    return isinstance(tensor, nn.Parameter), tensor.requires_grad, kept
+
+
+def _wear(tensor: torch.Tensor, is_parameter: bool, requires_grad: bool, attributes: dict[str, Any]) -> torch.Tensor:
     tensor = nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
     vars(tensor).update(attributes)
     return tensor
 
 
 def _unpickle(memory: Memory, layout: Layout, device: torch.device, *outfit: Any) -> torch.Tensor:
-    return dress(Deferred(memory, layout, device), *outfit)
+    return _wear(Deferred(memory, layout, device), *outfit)

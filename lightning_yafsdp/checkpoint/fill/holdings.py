@@ -1,11 +1,12 @@
 """Find and replace the tensors that a module holds: parameters, buffers, attributes, and items of its containers."""
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import nn
+
+from lightning_yafsdp.tensor.private import become, buffer_table, parameter_table
 
 Visitor = Callable[[str, torch.Tensor], torch.Tensor]
 
@@ -17,11 +18,13 @@ _MODULE_MACHINERY = frozenset(vars(nn.Module()))
 def map_tensors(module: nn.Module, visit: Visitor) -> None:
     """Put `visit(qualified name, tensor)` in each tensor's place. A tied tensor is visited under each of its names."""
     for path, owner in module.named_modules(remove_duplicate=False):
-        prefix, state = f"{path}." if path else "", vars(owner)
-        attributes = [name for name in state if name not in _MODULE_MACHINERY]
-        for table, names in ((state["_parameters"], None), (state["_buffers"], None), (state, attributes)):
-            for name, value in list(table.items()) if names is None else [(name, table[name]) for name in names]:
-                if (mapped := _map(prefix + name, value, visit, _DEEPEST)) is not value:
+        prefix = f"{path}." if path else ""
+        for table in (parameter_table(owner), buffer_table(owner), vars(owner)):
+            for name, value in list(table.items()):
+                if (
+                    name not in _MODULE_MACHINERY
+                    and (mapped := _map(prefix + name, value, visit, _DEEPEST)) is not value
+                ):
                     table[name] = mapped
 
 
@@ -57,23 +60,11 @@ def group_ties(tensors: dict[str, torch.Tensor]) -> list[tuple[list[str], torch.
     return list(groups.values())
 
 
-def exchange(module: nn.Module, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
-    """Turn each old tensor into the new one. It keeps its identity and hooks where torch allows that."""
-    refused = {id(old): new for old, new in pairs if not _swap(old, new)}
-    if refused:
-        map_tensors(module, lambda _, tensor: refused.get(id(tensor), tensor))
-
-
-def _swap(old: torch.Tensor, new: torch.Tensor) -> bool:
-    hooks = {name: getattr(old, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
-    swapped = False
-    with suppress(RuntimeError):  # A weak reference or a graph holds the tensor, as in nn.LSTM.
-        torch.utils.swap_tensors(old, new)
-        swapped = True
-    for name, table in hooks.items():
-        if table is not None:
-            setattr(old if swapped else new, name, table)
-    return swapped
+def exchange(old: torch.Tensor, new: torch.Tensor) -> None:
+    """Turn the old tensor into the new one, so that ties and the user's lists of parameters stay right."""
+    attributes = vars(old)
+    become(old, new, vars(new))
+    new.__dict__ = attributes  # It now holds the old contents, which a view may still refer to.
 
 
 def listing(names: Iterable[str], most: int = 200) -> str:

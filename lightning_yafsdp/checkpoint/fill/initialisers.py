@@ -18,12 +18,13 @@ from lightning_yafsdp.checkpoint.fill.deferred import Deferred, dress
 from lightning_yafsdp.checkpoint.fill.holdings import group_ties, map_tensors, named_tensors
 from lightning_yafsdp.checkpoint.fill.recipe import Recipe, seeded
 from lightning_yafsdp.checkpoint.fill.recording import empty_init
+from lightning_yafsdp.tensor.private import version
 
 _METHODS = ("reset_parameters", "_reset_parameters", "init_weights")
 
 
 def count_writes(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if tensor.is_inference() else version(tensor)
 
 
 @dataclass(slots=True)
@@ -113,7 +114,7 @@ def _untied(model: nn.Module) -> Iterator[None]:
 
 
 def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
-    return dress(Deferred.blank(tensor), isinstance(tensor, nn.Parameter), tensor.requires_grad, {})
+    return dress(Deferred.blank(tensor), like=tensor)
 
 
 def _takes_no_arguments(method: Callable[..., object]) -> bool:

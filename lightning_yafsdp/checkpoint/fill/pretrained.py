@@ -43,7 +43,7 @@ def load_pretrained(module: nn.Module, path: str | os.PathLike[str], *, strict: 
         warnings.warn(f"{path} lacks these, which keep their initial values: {listing(missing)}.", stacklevel=2)
     if unused:
         warnings.warn(f"{type(module).__name__} has no place for these in {path}: {listing(unused)}.", stacklevel=2)
-    _load(module, matches)
+    _load(matches)
 
 
 def _under_module_keys(files: dict[str, Stored], keys: Collection[str], base: str) -> dict[str, Stored]:
@@ -85,16 +85,13 @@ def _check_fit(path: object, matches: list[tuple[str, torch.Tensor, Stored]]) ->
         raise ValueError(f"{path} holds quantized values for {listing(quantized)}. Load an unquantized copy.")
 
 
-def _load(module: nn.Module, matches: list[tuple[str, torch.Tensor, Stored]]) -> None:
-    replacements = []
+def _load(matches: list[tuple[str, torch.Tensor, Stored]]) -> None:
     for _, tensor, stored in matches:
         if tensor.is_meta:
             deferred = Deferred.following(read_from(stored, tensor.dtype), torch.device("cpu"))
-            is_parameter = isinstance(tensor, nn.Parameter)
-            replacements.append((tensor, dress(deferred, is_parameter, tensor.requires_grad, vars(tensor))))
+            exchange(tensor, dress(deferred, like=tensor))
         elif isinstance(tensor, Deferred) and tensor.recipe():
             tensor.assign(read_from(stored, tensor.dtype))
         else:
             with for_real(), torch.no_grad():
                 tensor.copy_(stored.read_all())
-    exchange(module, replacements)
