@@ -1,0 +1,86 @@
+"""Put a loaded checkpoint into a sharded module and its optimizers, each rank reading only its own ranges."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from lightning_yafsdp.checkpoint.stored import Stored
+from lightning_yafsdp.tensor import Sharded
+
+
+def check_fit(module: torch.nn.Module, state: Mapping[str, Any], strict: bool) -> None:
+    """Raise what `load_state_dict` would, before it has changed the weights that do fit."""
+    own = {key: getattr(value, "shape", None) for key, value in module.state_dict().items()}
+    saved = {key: getattr(value, "shape", None) for key, value in state.items()}
+    if own != saved:
+        # Only the module knows whether its hooks make up the difference, so rehearse.
+        with _Copies(skip=True):
+            module.load_state_dict(state, strict=strict)
+
+
+def load_module(module: torch.nn.Module, state: Mapping[str, Any], strict: bool) -> None:
+    with _Copies(skip=False):
+        module.load_state_dict(state, strict=strict)
+
+
+def cut_optimizer_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """An optimizer's state dictionary, in which whatever has a sharded parameter's shape is sharded like it."""
+    if not {"state", "param_groups"} <= saved.keys():  # A wrapper with a format of its own.
+        return dict(tree_map_only(Stored, _whole, saved))
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    numbers = [number for group in saved["param_groups"] for number in group["params"]]
+    by_number = dict(zip(numbers, params, strict=False))  # load_state_dict refuses groups that differ.
+    # torch's converter for checkpoint folders turns the numbers into strings.
+    spelled = {str(number): number for number in numbers}
+    state = {spelled.get(key, key): value for key, value in saved["state"].items()}
+    cut = {number: _cut(by_number.get(number), value) for number, value in state.items()}
+    return {key: cut if key == "state" else tree_map_only(Stored, _whole, value) for key, value in saved.items()}
+
+
+def _cut(param: torch.Tensor | None, state: Any) -> Any:
+    def cut(tensor: torch.Tensor) -> torch.Tensor:
+        # Beside a scalar parameter, shape doesn't tell a moment from a step count; there is nothing to save either.
+        if (
+            isinstance(param, Sharded)
+            and not isinstance(tensor, Sharded)
+            and param.ndim
+            and tensor.shape == param.shape
+        ):
+            return _sharded_like(param, tensor) if tensor.layout == torch.strided else tensor
+        return _whole(tensor) if isinstance(tensor, Stored) else tensor
+
+    return tree_map_only(torch.Tensor, cut, state)
+
+
+def _sharded_like(param: Sharded, source: torch.Tensor) -> Sharded:
+    held = param.piece.held
+    if isinstance(source, Stored):
+        local = source.elements(held)
+    else:
+        local = source.detach().reshape(-1)[held.start : held.stop].clone()
+    return Sharded.like(param, local.to(param.device))
+
+
+def _whole(tensor: Stored) -> torch.Tensor:
+    return tensor.elements(range(tensor.numel())).view(tensor.shape)
+
+
+class _Copies(TorchFunctionMode):
+    """Steps into the `copy_` calls of `load_state_dict`, so that modules' own loading code and hooks still run."""
+
+    def __init__(self, *, skip: bool) -> None:
+        super().__init__()
+        self._skip = skip
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.copy_ and len(args) > 1:
+            target, source, *rest = args
+            if self._skip:
+                return target
+            if isinstance(source, Stored):
+                by_range = isinstance(target, Sharded) and not target.is_view and target.shape == source.shape
+                args = (target, _sharded_like(target, source) if by_range else _whole(source), *rest)
+        return func(*args, **(kwargs or {}))
