@@ -93,6 +93,13 @@ class Launcher(_SubprocessScriptLauncher):
             return
         self._check_can_spawn_children()
         before = {name: os.environ.get(name) for name in _RANK_VARIABLES}
+        number = _sweep_job_number()
+        if number and "MASTER_PORT" in os.environ:
+            # An earlier job's store may still listen there, full of dead ranks' addresses: its exception keeps it
+            # alive. One node takes any free port. Several must agree on one without talking.
+            fixed = int(os.environ.pop("MASTER_PORT"))
+            if self.num_nodes > 1:
+                os.environ["MASTER_PORT"] = str(fixed + number)
         cluster = self.cluster_environment
         os.environ.update(
             MASTER_ADDR=cluster.main_address,
@@ -105,7 +112,7 @@ class Launcher(_SubprocessScriptLauncher):
             subprocess.Popen(_command(job, rank), env=os.environ | {"LOCAL_RANK": str(rank)}, cwd=job.runtime.cwd)
             for rank in range(1, self.num_processes)
         ]
-        if (number := _sweep_job_number()) is not None:
+        if number is not None:
             Launcher._sweep_job = _SweepJob(
                 number=number, environment_before=before, children=list(self.procs), watched=self.procs
             )
