@@ -17,6 +17,7 @@ class Team:
     rank: int
     size: int
     shard_size: int  # Ranks r and r + shard_size hold the same ranges.
+    lasting: bool = True  # False outside a run, where the group ends with the block that made it.
 
     @property
     def shard_rank(self) -> int:

@@ -1,0 +1,1 @@
+"""Streams and events, collectives for each backend, and agreement between ranks."""

@@ -1,0 +1,175 @@
+"""The process groups, streams and threads of one run."""
+
+import contextlib
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lightning_yafsdp.comm import cuda
+from lightning_yafsdp.comm.collectives import Collectives, DirectCollectives, NativeCollectives, as_bytes
+from lightning_yafsdp.comm.errors import SEE_DOCS
+from lightning_yafsdp.comm.roll_call import report_exit, roll_call
+from lightning_yafsdp.comm.streams import CollectiveError, Job, Streams, ThreadStreams, Wait
+from lightning_yafsdp.comm.team import Team
+from lightning_yafsdp.comm.votes import GlooVotes, Tally, Votes
+from lightning_yafsdp.comm.watch import Watch
+from lightning_yafsdp.plan.groups import ShardGroups
+
+# NCCL's own watchdog ends the process without naming a rank, so it gets its turn after ours.
+NCCL_MARGIN = timedelta(seconds=60)
+
+
+def make_streams(device: torch.device) -> Streams:
+    return cuda.CudaStreams(device) if device.type == "cuda" else ThreadStreams()
+
+
+def collectives_for(backend: str, device: torch.device) -> type[Collectives]:
+    return DirectCollectives if "gloo" in backend and device.type == "cpu" else NativeCollectives
+
+
+def make_votes(group: dist.ProcessGroup) -> Votes:
+    return GlooVotes(group)
+
+
+class Network:
+    """All ranks create it together. Whatever waits here fails with a message that names the rank at fault."""
+
+    def __init__(self, groups: ShardGroups, *, device: torch.device, backend: str, timeout: timedelta) -> None:
+        self.groups, self.device, self.timeout = groups, device, timeout
+        self.rank = dist.get_rank()
+        self.shard_rank = self.rank % groups.shard_size
+        self._out_of_step = False
+        self._owned: list[dist.ProcessGroup] = []
+        everyone = [range(groups.world_size)]
+        host = backend if backend == "fake" else "gloo"
+        voting = self._join(everyone, host)
+        sharing = self._join(groups.sharing(), backend)
+        replicating = self._join(groups.replicating(), backend) if groups.replicas > 1 else None
+        self._scheduled = list(self._owned)
+        self._data = [sharing] if replicating is None else [sharing, replicating]
+        self.team = _team(self._join(everyone, host), groups, lasting=True)
+        self.votes = make_votes(voting)
+        self.collectives = collectives_for(backend, device)(sharing, replicating)
+        self.streams = make_streams(device)
+        store = voting.get_group_store()
+        self.watch = Watch(
+            dist.PrefixStore("watch", store if backend == "fake" else store.clone()),
+            rank=self.rank,
+            size=groups.world_size,
+            timeout=timeout.total_seconds(),
+            unfinished=self.streams.unfinished,
+            cut=self._cut,
+        )
+        report_exit()
+        # NCCL connects at a communicator's first use, which blocks the host. That must not fall inside a step.
+        self.broadcast(torch.zeros(1, device=device), "the first collective")
+
+    def vote(self, own: Tally) -> Tally:
+        with self.indivisible(), self.waiting_for(f"the other ranks, before {own.first.label}"):
+            return self.votes.cast(own)
+
+    def wait(self, job: Job, reason: Wait) -> None:
+        with self.waiting_for(job.label):
+            self.streams.wait(job, reason)
+
+    def join(self, reason: Wait) -> None:
+        with self.waiting_for("the collectives under way"):
+            self.streams.join(reason)
+
+    @contextlib.contextmanager
+    def collective(self, label: str) -> Iterator[Collectives]:
+        """For a collective outside the schedule. It runs on the compute stream, so it may use any memory."""
+        self.join(Wait.COMMUNICATOR_IDLE)
+        with self.indivisible(), self.waiting_for(label):
+            yield self.collectives
+
+    def broadcast(self, tensor: torch.Tensor, label: str) -> None:
+        """From rank 0 to all ranks, on the compute stream."""
+        with self.collective(label):
+            for group in self._data:
+                dist.broadcast(as_bytes(tensor), group=group, group_src=0)
+
+    @contextlib.contextmanager
+    def waiting_for(self, label: str) -> Iterator[None]:
+        self.watch.waiting_for = label
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            if self.groups.world_size == 1:
+                raise
+            raise self.watch.explain(str(error) if isinstance(error, CollectiveError) else label) from error
+        finally:
+            self.watch.waiting_for = None
+
+    @contextlib.contextmanager
+    def indivisible(self) -> Iterator[None]:
+        """Around collectives that all ranks have agreed on. A rank that left some out must never issue another, even
+        if the user catches the exception, for they would pair up wrongly."""
+        if self._out_of_step:
+            raise RuntimeError(f"An earlier exception left this rank out of step with the others. {SEE_DOCS}")
+        self._out_of_step = True
+        yield
+        self._out_of_step = False
+
+    def close(self, *, failed: bool) -> None:
+        self.watch.close()
+        if failed:
+            for group in self._owned:
+                _cut(group)
+        self.streams.close()
+        for group in self._owned:
+            with contextlib.suppress(ValueError):  # The user has destroyed all groups.
+                dist.destroy_process_group(group)
+        # A group lets go of its threads and sockets with its last reference.
+        del self._owned, self._scheduled, self._data, self.team, self.votes, self.collectives
+
+    def _join(self, partition: list[range], backend: str) -> dist.ProcessGroup:
+        options: dict[str, Any] = {"timeout": self.timeout}
+        if backend == "nccl":
+            options = {"timeout": self.timeout + NCCL_MARGIN, "pg_options": cuda.nccl_options()}
+        created = [
+            dist.new_group(list(r) if len(partition) > 1 else None, backend=backend, **options) for r in partition
+        ]
+        own = next(group for group, ranks in zip(created, partition, strict=True) if self.rank in ranks)
+        self._owned.append(own)
+        return own
+
+    def _cut(self, everything: bool) -> None:
+        assert dist.group.WORLD is not None
+        for group in [*self._owned, dist.group.WORLD] if everything else self._scheduled:
+            _cut(group)
+
+
+@contextlib.contextmanager
+def temporary_team(label: str, groups: ShardGroups, timeout: timedelta) -> Iterator[Team]:
+    """A team for work outside a run."""
+    roll_call(label, timeout.total_seconds())
+    group = dist.new_group(backend="gloo", timeout=timeout)
+    try:
+        yield _team(group, groups, lasting=False)
+        dist.barrier(group)  # A rank that closes its sockets may take unread data with it.
+    finally:
+        dist.destroy_process_group(group)
+
+
+def _team(group: dist.ProcessGroup, groups: ShardGroups, *, lasting: bool) -> Team:
+    return Team(group=group, rank=group.rank(), size=groups.world_size, shard_size=groups.shard_size, lasting=lasting)
+
+
+def _cut(group: dist.ProcessGroup) -> None:
+    """Make the group's pending and future collectives fail."""
+    if group.size() == 1:
+        return
+    if dist.get_backend(group) != "gloo":
+        group.abort()
+        return
+    # Gloo has no abort, but a receive that times out closes all connections of its group.
+    for peer in range(group.size()):
+        if peer != group.rank():
+            with contextlib.suppress(RuntimeError):
+                group.recv([torch.empty(1, device="cpu")], peer, 1 << 20).wait(timedelta(milliseconds=1))

@@ -1,0 +1,71 @@
+"""What a plan costs one rank in memory and traffic."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from torch import nn
+
+from lightning_yafsdp.plan.layers import Layer
+from lightning_yafsdp.plan.layout import Plan
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Memory:
+    """Bytes per rank, without optimizer state and activations."""
+
+    weights: int
+    gradients: int
+    buffers: int  # two for weights and two for gradients, the resident unit's, and those of kept units
+
+
+def memory(plan: Plan, kept: int = 0) -> Memory:
+    """With the first `kept` units gathered all the time."""
+    units = plan.units[1:]
+    buffers = plan.resident.weight_bytes + plan.resident.gradient_bytes + sum(u.weight_bytes for u in units[:kept])
+    for buffer in (0, 1):
+        buffers += max((unit.weight_bytes for unit in units[kept:] if unit.buffer == buffer), default=0)
+        buffers += max((unit.gradient_bytes for unit in units if unit.buffer == buffer), default=0)
+    return Memory(
+        weights=sum(flat.chunk * flat.dtype.itemsize for flat in plan.flats()),
+        gradients=sum(flat.chunk * flat.dtype.itemsize for flat in plan.flats() if flat.trainable),
+        buffers=buffers,
+    )
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Traffic:
+    """Bytes that one rank sends in a steady step of one batch."""
+
+    gathers: int
+    reduces: int
+    across_groups: int
+
+    @property
+    def total(self) -> int:
+        return self.gathers + self.reduces + self.across_groups
+
+
+def traffic(plan: Plan, kept: int = 0, *, replicas: int = 1, unread: Collection[str] = ()) -> Traffic:
+    """For units called once each, in the model's order. Backward doesn't read those in `unread`, such as embeddings."""
+    gathered = [flat for unit in plan.units[: kept + 1] for flat in unit.flats if flat.trainable]
+    rotating = plan.units[kept + 1 :]
+    owners = {}
+    # The first round only brings the buffers to the state in which a steady step finds them.
+    for steady in (False, True):
+        forward = [(unit, True) for unit in rotating]
+        backward = [(unit, False) for unit in reversed(rotating) if unit.name not in unread]
+        for unit, updated in forward + backward:
+            if steady:
+                gathered += [f for f in unit.flats if owners.get(unit.buffer) is not unit or (updated and f.trainable)]
+            owners[unit.buffer] = unit
+    trainable = [flat for flat in plan.flats() if flat.trainable]
+    peers = plan.shard_size - 1
+    return Traffic(
+        gathers=peers * sum(flat.chunk * flat.gather_dtype.itemsize for flat in gathered),
+        reduces=peers * sum(flat.chunk * flat.reduce_dtype.itemsize for flat in trainable),
+        across_groups=2 * (replicas - 1) * sum(flat.chunk * flat.dtype.itemsize for flat in trainable) // replicas,
+    )
+
+
+def unread_in_backward(layers: Iterable[Layer]) -> set[str]:
+    return {layer.name for layer in layers if isinstance(layer.module, nn.Embedding)}
