@@ -1,0 +1,59 @@
+"""How a temporary was made, so that one rank alone can still read it, as in `p.grad.abs().max()` on rank 0.
+
+Other ranks have no range of a temporary that they never computed. But they can serve the parameters, gradients and
+optimizer state that it came from, and the lone rank can repeat the few elementwise operators on those.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lightning_yafsdp.tensor.piece import Piece
+
+MAX_DEPTH = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    func: Any
+    arguments: dict[str, Any]  # with a Recipe, or a weak reference to a piece, for each sharded operand
+    writes: int  # the context's count when it was made
+    depth: int
+
+    def sources(self) -> Iterator[Piece | None]:
+        for argument in self.arguments.values():
+            if isinstance(argument, Recipe):
+                yield from argument.sources()
+            elif isinstance(argument, weakref.ref):
+                yield argument()
+
+    def replay(self, gather: Callable[[Piece], torch.Tensor]) -> torch.Tensor:
+        def operand(argument: Any) -> Any:
+            if isinstance(argument, Recipe):
+                return argument.replay(gather)
+            return gather(argument()) if isinstance(argument, weakref.ref) else argument
+
+        return self.func(**{name: operand(argument) for name, argument in self.arguments.items()})
+
+
+def record(func: Any, arguments: dict[str, Any], writes: int) -> Recipe | None:
+    """`arguments` has a piece for each sharded operand."""
+    operands = {
+        name: _operand(value, writes) if isinstance(value, Piece) else value for name, value in arguments.items()
+    }
+    depth = 1 + max((operand.depth for operand in operands.values() if isinstance(operand, Recipe)), default=0)
+    return Recipe(func, operands, writes, depth) if depth <= MAX_DEPTH else None
+
+
+def can_replay(piece: Piece) -> bool:
+    recipe, context = piece.recipe, piece.context
+    if recipe is None or recipe.writes != context.writes:
+        return False
+    return all(source is not None and context.peers.is_named(source) for source in recipe.sources())
+
+
+def _operand(piece: Piece, writes: int) -> Any:
+    return piece.recipe if piece.recipe is not None and piece.recipe.writes == writes else weakref.ref(piece)
