@@ -1,0 +1,12 @@
+"""Sharded training for PyTorch Lightning. Importing the package registers `Trainer(strategy="yafsdp")`."""
+
+from lightning.pytorch.strategies import StrategyRegistry
+
+from lightning_yafsdp import hydra_config
+from lightning_yafsdp.checkpoint.fill import load_pretrained
+from lightning_yafsdp.strategy import YaFSDPStrategy
+
+__all__ = ["YaFSDPStrategy", "load_pretrained"]
+
+YaFSDPStrategy.register_strategies(StrategyRegistry)
+hydra_config.register(YaFSDPStrategy)

@@ -1,0 +1,155 @@
+"""The memory that whole, local gradients are written to, and their reduces."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from lightning_yafsdp.comm.network import Network
+from lightning_yafsdp.comm.streams import Job, Wait
+from lightning_yafsdp.engine.gradient_shards import GradientShard
+from lightning_yafsdp.engine.state import Flat, Shards, Weight, allocate
+
+
+@dataclass(eq=False, slots=True)
+class _Buffer:
+    memory: torch.Tensor
+    last_reduce: Job | None = None
+    written: dict[Flat, set[Weight]] = field(default_factory=dict)  # not reduced yet; all of one unit
+    wholes: dict[Flat, torch.Tensor] = field(default_factory=dict)
+    views: dict[Weight, torch.Tensor] = field(default_factory=dict)
+
+
+class GradientBuffers:
+    """Two buffers that units take in turn, and the resident unit's. Frozen flats get room only once they thaw."""
+
+    def __init__(self, shards: Shards, network: Network) -> None:
+        self._shards, self._network = shards, network
+        self._buffers = {
+            key: _Buffer(
+                self._allocate(max((u.plan.gradient_bytes for u in shards.units if u.plan.buffer == key), default=0))
+            )
+            for key in (0, 1, None)
+        }
+        self._spare = _Buffer(self._allocate(0))  # for zeros, when another rank reduces while the usual one is taken
+        self.shards = {flat: GradientShard(flat, network) for flat in shards.flats if flat.plan.trainable}
+        # What all ranks have done since the last settling, and what is still to be averaged across groups.
+        self._reduced: dict[Flat, None] = {}
+        self._unaveraged: dict[Flat, None] = {}
+        self.used = 0  # a bit for each weight that this rank has had a gradient for
+
+    def is_written(self, flat: Flat) -> bool:
+        return flat in self._buffers[flat.unit.plan.buffer].written
+
+    def blocker(self, flat: Flat) -> Flat | None:
+        """Another unit's flat that must be reduced before this one can be written."""
+        other = next(iter(self._buffers[flat.unit.plan.buffer].written), flat)
+        return other if other.unit is not flat.unit else None
+
+    def unreduced(self) -> list[Flat]:
+        return sorted((flat for key in (0, 1) for flat in self._buffers[key].written), key=lambda flat: -flat.index)
+
+    def target(self, weight: Weight) -> tuple[torch.Tensor, bool]:
+        """Where to write the weight's gradient, and whether to add to what is there."""
+        flat = weight.flat
+        buffer = self._buffers[flat.unit.plan.buffer]
+        if flat not in buffer.written:
+            self._claim(buffer, flat)
+            buffer.written[flat] = set()
+        add = weight in buffer.written[flat]
+        buffer.written[flat].add(weight)
+        self.used |= 1 << weight.index
+        return self._view(buffer, weight), add
+
+    def reduce(self, flat: Flat, *, across_groups: bool) -> None:
+        """Start reducing whatever this rank has for the flat, which may be nothing. All ranks must."""
+        network, collectives = self._network, self._network.collectives
+        buffer = self._spare if self.blocker(flat) else self._buffers[flat.unit.plan.buffer]
+        if flat in buffer.written:
+            for weight in set(flat.weights) - buffer.written.pop(flat):
+                self._view(buffer, weight).zero_()
+        else:
+            self._claim(buffer, flat)
+            self._whole(buffer, flat).zero_()
+        if flat not in self.shards:
+            self.shards[flat] = GradientShard(flat, network)
+        whole, shard = self._whole(buffer, flat), self.shards[flat]
+        accumulate = shard.prepare()
+        collectives.reserve(shard.memory, whole.dtype, accumulate=accumulate)
+        buffer.last_reduce = shard.last_reduce = network.streams.submit(
+            f"the reduce of {flat.unit.name}",
+            lambda: collectives.reduce(shard.memory, whole, accumulate=accumulate),
+            after=Wait.GRADIENT_WRITTEN,
+        )
+        self._reduced[flat] = None
+        if network.groups.replicas > 1:
+            self._unaveraged[flat] = None
+            if across_groups:
+                self._average(flat)
+
+    def settle(self, used: int, *, across_groups: bool) -> list[Weight]:
+        """Finish a backward pass, on all ranks. `used` is the OR of their bits. Return the weights with new gradients."""
+        for flat in self._shards.resident.flats:
+            if used >> flat.weights[0].index & ((1 << len(flat.weights)) - 1):
+                self.reduce(flat, across_groups=across_groups)
+        if across_groups:
+            self.average_across_groups()
+        self._network.join(Wait.REDUCED)
+        self.used = sum(1 << w.index for key in (0, 1) for ws in self._buffers[key].written.values() for w in ws)
+        reduced, self._reduced = self._reduced, {}
+        return [weight for flat in reduced for weight in self.shards[flat].show(used)]
+
+    def average_across_groups(self) -> None:
+        """A mean leaves alone what was averaged before, so this may follow any number of accumulated batches."""
+        for flat in list(self._unaveraged):
+            self._average(flat)
+
+    def discard(self) -> None:
+        """Forget the gradients of a backward pass that failed."""
+        for buffer in self._buffers.values():
+            buffer.written.clear()
+        self.used = 0
+
+    def release(self) -> None:
+        self._buffers.clear()
+        self.shards.clear()
+        self._spare = _Buffer(self._allocate(0))
+
+    def _average(self, flat: Flat) -> None:
+        del self._unaveraged[flat]
+        shard, collectives = self.shards[flat], self._network.collectives
+        shard.last_reduce = self._network.streams.submit(
+            f"the average of {flat.unit.name} across groups",
+            lambda: collectives.average_replicas(shard.memory),
+            after=Wait.GRADIENT_WRITTEN,
+        )
+
+    def _claim(self, buffer: _Buffer, flat: Flat) -> None:
+        if buffer.last_reduce is not None:
+            self._network.wait(buffer.last_reduce, Wait.GRADIENT_BUFFER_FREE)
+            buffer.last_reduce = None
+        if flat not in buffer.wholes and (end := _extent(flat).stop) > buffer.memory.numel():
+            old, buffer.memory = buffer.memory, self._allocate(end)
+            buffer.memory[: old.numel()] = old
+            buffer.wholes, buffer.views = {}, {}
+
+    def _whole(self, buffer: _Buffer, flat: Flat) -> torch.Tensor:
+        if flat not in buffer.wholes:
+            with torch.inference_mode(False):
+                buffer.wholes[flat] = buffer.memory[_extent(flat)].view(flat.plan.reduce_dtype)
+        return buffer.wholes[flat]
+
+    def _view(self, buffer: _Buffer, weight: Weight) -> torch.Tensor:
+        if weight not in buffer.views:
+            with torch.inference_mode(False):
+                buffer.views[weight] = weight.view_in(self._whole(buffer, weight.flat))
+        return buffer.views[weight]
+
+    def _allocate(self, size: int) -> torch.Tensor:
+        return allocate(size, torch.uint8, self._network.device)
+
+
+def _extent(flat: Flat) -> slice:
+    sizes = [
+        other.plan.numel * other.plan.reduce_dtype.itemsize for other in flat.unit.flats if other.index <= flat.index
+    ]
+    return slice(sum(sizes[:-1]), sum(sizes))

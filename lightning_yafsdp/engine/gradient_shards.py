@@ -1,0 +1,97 @@
+"""The lasting home of reduced gradients, and what `param.grad` shows of it."""
+
+import weakref
+from dataclasses import dataclass
+
+import torch
+
+from lightning_yafsdp.comm.network import Network
+from lightning_yafsdp.comm.streams import Job, Wait
+from lightning_yafsdp.engine.state import Flat, Weight, allocate
+from lightning_yafsdp.tensor import Sharded
+from lightning_yafsdp.tensor.piece import Piece
+
+
+@dataclass(eq=False, slots=True)
+class _Range:
+    weight: Weight
+    local: torch.Tensor
+    valid: bool = False  # it holds a gradient that the next reduce must add to
+    shown: bool = False  # `param.grad` was set to it, and was still so at the last look
+    piece: "weakref.ref[Piece] | None" = None
+
+
+class GradientShard:
+    """One flat's. Users clear, replace and keep `.grad` without telling anyone, so each reduce looks first."""
+
+    def __init__(self, flat: Flat, network: Network) -> None:
+        self._network = network
+        self.memory = allocate(flat.plan.chunk, flat.plan.dtype, network.device)
+        self.last_reduce: Job | None = None
+        with torch.inference_mode(False):
+            self._ranges = {w: _Range(w, self.memory[w.slot.span.in_chunk(network.shard_rank)]) for w in flat.weights}
+
+    def local(self, weight: Weight) -> torch.Tensor:
+        return self._ranges[weight].local
+
+    def prepare(self) -> bool:
+        """Get ready for a reduce. Return whether it must add to what is there."""
+        ranges = self._ranges.values()
+        for range_ in ranges:
+            self._look(range_)
+        accumulate = any(range_.valid for range_ in ranges)
+        for range_ in ranges:
+            if accumulate and not range_.valid:
+                self._wait()
+                range_.local.zero_()
+            range_.valid = True
+        return accumulate
+
+    def show(self, used: int) -> list[Weight]:
+        """After backward. `used` has a bit for each weight that some rank had a gradient for; the others keep None."""
+        shown = []
+        for weight, range_ in self._ranges.items():
+            if used >> weight.index & 1:
+                shown.append(weight)
+                if not range_.shown:
+                    self._attach(range_)
+            range_.valid = range_.shown
+        return shown
+
+    def _look(self, range_: _Range) -> None:
+        grad = range_.weight.param.grad
+        if isinstance(grad, Sharded) and grad.piece.local is range_.local:
+            range_.valid = range_.shown = True
+            return
+        if range_.shown:
+            range_.valid = range_.shown = False
+        if range_.piece is not None and (kept := range_.piece()) is not None and kept.local is range_.local:
+            self._wait()
+            kept.local = kept.local.clone()  # The user still holds an old gradient.
+        if grad is not None:
+            self._wait()
+            local = _own_range(grad, range_.weight)
+            range_.local.add_(local) if range_.valid else range_.local.copy_(local)
+            self._attach(range_)
+
+    def _attach(self, range_: _Range) -> None:
+        param = range_.weight.param
+        param.grad = grad = Sharded.like(param, range_.local)
+        range_.piece, range_.valid, range_.shown = weakref.ref(grad.piece), True, True
+
+    def _wait(self) -> None:
+        if self.last_reduce is not None:
+            self._network.wait(self.last_reduce, Wait.REDUCED)
+
+
+def _own_range(grad: torch.Tensor, weight: Weight) -> torch.Tensor:
+    """Of a gradient that the user assigned."""
+    piece = weight.param.piece
+    if not isinstance(grad, Sharded):
+        return piece.cut(grad.detach())
+    if grad.is_view or not grad.piece.splits_like(piece):
+        raise RuntimeError(
+            f"{weight.name}.grad was set to a tensor that is sharded like {grad.piece.origin}, so backward cannot add "
+            "to it. Assign `torch.empty_like(param).copy_(tensor)` instead."
+        )
+    return grad.piece.local

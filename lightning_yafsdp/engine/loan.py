@@ -1,0 +1,144 @@
+"""Lend whole weights to a module for one call, and take them back."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from lightning_yafsdp.engine import linear
+from lightning_yafsdp.engine.backward import Backward, Link
+from lightning_yafsdp.engine.buffers import WeightBuffers, Window
+from lightning_yafsdp.engine.lowering import Lowering
+from lightning_yafsdp.engine.private import convolve
+from lightning_yafsdp.engine.schedule import Schedule
+from lightning_yafsdp.engine.state import Weight
+from lightning_yafsdp.tensor import private
+
+# Where a module holds a parameter: its table of parameters, and the key.
+Place = tuple[dict[str, Any], str]
+
+
+class Lent(torch.Tensor):
+    """A plain tensor, except that writes through `.data` count as changes, so that they reach the shard."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        return nn.Parameter(self.detach().clone(), self.requires_grad)
+
+
+@dataclass(frozen=True, slots=True)
+class Lender:
+    """What all loans share."""
+
+    buffers: WeightBuffers
+    schedule: Schedule
+    backward: Backward
+    lowering: Lowering
+
+    def open(self, weight: Weight) -> Window:
+        self.schedule.use(weight.flat.unit, self.backward.phase())
+        return self.buffers.window(weight)
+
+
+class Loan:
+    def __init__(self, lender: Lender, places: dict[Weight, list[Place]]) -> None:
+        self._lender, self._places = lender, places
+        # An enclosing call may have lent some already, and `torch.func.functional_call` puts in tensors of its own.
+        self.weights = [weight for weight, ((table, key), *_) in places.items() if table.get(key) is weight.param]
+        self.windows: dict[int, Window] = {}  # by storage
+        self._placed: list[tuple[Weight, Window | None, torch.Tensor]] = []
+        self._rerouted: list[nn.Module] = []
+        for weight in self.weights:
+            weight.calls += 1
+
+    def lend(self, stock: list[tuple[nn.Module, Weight]]) -> None:
+        """For eager code. `stock` are the Linear and Conv modules. See Note [Lowered weights]."""
+        self._place([weight for weight in self.weights if not weight.flat.is_lowered], Lent)
+        for module, weight in stock:
+            if weight not in self.weights or "forward" in vars(module):
+                continue
+            if weight.flat.is_lowered:
+                vars(module)["forward"] = partial(self._lowered_forward, module, weight)
+            elif isinstance(module, nn.Linear) and linear.suits(weight):
+                vars(module)["forward"] = partial(linear.forward, module, weight, self._lender.backward)
+            else:
+                continue
+            self._rerouted.append(module)
+
+    def lend_to_compiled(self, *, may_lower: bool) -> None:
+        exact = [weight for weight in self.weights if weight.flat.is_lowered and not may_lower]
+        self._place([weight for weight in self.weights if weight not in exact], torch.Tensor)
+        for weight in exact:
+            param = weight.param
+            self._put(weight, None, param.clone() if param.requires_grad and torch.is_grad_enabled() else param.whole())
+
+    def take_back(self) -> list[Window]:
+        for module in self._rerouted:
+            del vars(module)["forward"]
+        for weight in self.weights:
+            weight.calls -= 1
+        for weight, window, tensor in self._placed:
+            for table, key in self._places[weight]:
+                if table.get(key) is tensor:
+                    table[key] = weight.param
+            if window is not None:
+                if private.storage_id(tensor) != window.storage_id:  # The module assigned to `.data`.
+                    window.tensor.copy_(tensor.detach())
+                window.keep_changes()
+        # The graph holds `windows` through its hooks, and must not hold the buffers.
+        windows = list(self.windows.values())
+        self.windows.clear()
+        self._placed.clear()
+        return windows
+
+    def _place(self, weights: list[Weight], cls: type) -> None:
+        windows = [self._lender.buffers.window(weight) for weight in weights]
+        for window, tensor in zip(windows, self._view(windows, cls), strict=True):
+            self._put(window.weight, window, tensor)
+
+    def _put(self, weight: Weight, window: Window | None, tensor: torch.Tensor) -> None:
+        self._placed.append((weight, window, tensor))
+        for table, key in self._places[weight]:
+            if table.get(key) is weight.param:
+                table[key] = tensor
+
+    def _view(self, windows: list[Window], cls: type) -> list[torch.Tensor]:
+        """New tensors on the windows, with their parameters' attributes, whose gradients go to those parameters."""
+        tensors = [private.detached_as(cls, window.tensor) for window in windows]
+        groups: dict[Weight | None, tuple[list[Weight], list[torch.Tensor]]] = {}
+        for window, tensor in zip(windows, tensors, strict=True):
+            weight = window.weight
+            self.windows[window.storage_id] = window
+            tensor.__dict__ = weight.param.__dict__
+            if weight.param.requires_grad:
+                # A user's hook must not fire if the call leaves its weight unused, so that weight is linked alone.
+                group = groups.setdefault(weight if private.gradient_hooks(weight.param) else None, ([], []))
+                group[0].append(weight)
+                group[1].append(tensor)
+        if groups and not torch.is_inference_mode_enabled():
+            with torch.enable_grad():  # The layer may turn it on itself.
+                for weights, lent in groups.values():
+                    Link.apply(self._lender.backward, weights, lent, *[weight.param for weight in weights])
+        return tensors
+
+    def _lowered_forward(self, module: nn.Module, weight: Weight, input: torch.Tensor) -> torch.Tensor:
+        values = module.weight
+        if values is weight.param and weight.flat.is_lowered and self._lender.lowering.applies(weight.flat):
+            # Linked for each use, so that several uses' gradients are summed in fp32.
+            (values,) = self._view([self._lender.open(weight)], torch.Tensor)
+        assert isinstance(values, torch.Tensor)
+        return (
+            F.linear(input, values, module.bias) if isinstance(module, nn.Linear) else convolve(module, input, values)
+        )

@@ -1,0 +1,48 @@
+"""Module buffers stay whole, and follow rank 0's when they would under DDP."""
+
+import torch
+from torch import nn
+
+from lightning_yafsdp.comm.network import Network
+from lightning_yafsdp.comm.votes import Kind
+from lightning_yafsdp.engine.private import ignored_by_ddp
+from lightning_yafsdp.engine.schedule import Schedule
+from lightning_yafsdp.engine.state import allocate
+from lightning_yafsdp.tensor.private import buffer_table
+
+_ALIGNMENT = 16  # bytes
+
+
+class ModuleBuffers:
+    def __init__(self, root: nn.Module, schedule: Schedule, network: Network) -> None:
+        self._schedule, self._network = schedule, network
+        ignored = ignored_by_ddp(root)
+        self._places = [
+            (buffer_table(module), key)
+            for prefix, module in root.named_modules()
+            for key in buffer_table(module)
+            if f"{prefix}.{key}".lstrip(".") not in ignored
+        ]
+        self._staging = allocate(0, torch.uint8, network.device)
+
+    def tensors(self) -> list[torch.Tensor]:
+        found = (table.get(key) for table, key in self._places)
+        return list(dict.fromkeys(b for b in found if b is not None and b.layout == torch.strided and b.numel()))
+
+    def follow_rank_zero(self) -> None:
+        buffers = self.tensors() if self._network.groups.world_size > 1 else []
+        if not buffers:
+            return
+        sizes = [-(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT for buffer in buffers]
+        self._schedule.ask(Kind.MEETING, f"sharing {len(buffers)} module buffers of {sum(sizes)} bytes")
+        if self._staging.numel() != sum(sizes):
+            self._staging = allocate(sum(sizes), torch.uint8, self._network.device)
+        parts = zip(self._staging.split(sizes), buffers, strict=True)
+        staged = [part[: buffer.nbytes].view(buffer.dtype).view(buffer.shape) for part, buffer in parts]
+        # Under inference mode both kinds of tensor can be written, and through `.data` no graph minds.
+        with torch.inference_mode():
+            for part, buffer in zip(staged, buffers, strict=True) if self._network.rank == 0 else ():
+                part.copy_(buffer)
+            self._network.broadcast(self._staging, "rank 0's module buffers")
+            for part, buffer in zip(staged, buffers, strict=True) if self._network.rank > 0 else ():
+                buffer.data.copy_(part)

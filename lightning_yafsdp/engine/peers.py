@@ -1,0 +1,176 @@
+"""The slow path: reads and writes of sharded tensors outside their layer's call, each agreed on in a vote."""
+
+import sys
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from lightning_yafsdp.comm.network import Network
+from lightning_yafsdp.comm.streams import Wait
+from lightning_yafsdp.comm.votes import Kind
+from lightning_yafsdp.engine import notices
+from lightning_yafsdp.engine.gradient_buffers import GradientBuffers
+from lightning_yafsdp.engine.loan import Lender
+from lightning_yafsdp.engine.schedule import Phase
+from lightning_yafsdp.engine.state import Shards, Weight
+from lightning_yafsdp.tensor import Sharded, reductions
+from lightning_yafsdp.tensor.piece import Peers, Piece, Reduction, Stage
+
+# How all ranks know a tensor: a weight's index, then nothing, or "grad", or an optimizer's index and a key of its state.
+Name = tuple[Any, ...]
+
+_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+
+
+class PeersInRun(Peers):
+    in_run = True
+
+    def __init__(
+        self,
+        shards: Shards,
+        lender: Lender,
+        gradients: GradientBuffers,
+        network: Network,
+        notify: notices.Notices,
+        optimizers: list[Optimizer],
+    ) -> None:
+        self._shards, self._lender, self._gradients, self._network = shards, lender, gradients, network
+        self._notify, self._optimizers = notify, optimizers
+        self._schedule = lender.schedule
+        self._schedule.services |= {"fetch": self._fetch_named, "summarize": self._summarize_named}
+        self._last_write: tuple[int, CodeType | None] | None = None
+
+    def is_named(self, piece: Piece) -> bool:
+        return self._name(piece) is not None
+
+    def gather(self, piece: Piece, *, optional: bool) -> torch.Tensor | None:
+        in_model = self._lender.backward.phase() is not Phase.FORWARD or self.stage is Stage.MODEL
+        name = self._name(piece)
+        weight = self._shards.weights[name[0]] if name and piece.is_parameter else None
+        if weight and in_model and not weight.flat.is_lowered and (weight.flat.present or weight.flat.unit.is_resident):
+            if weight.flat.unit.is_resident:
+                self._schedule.use(weight.flat.unit, self._lender.backward.phase())
+            else:
+                self._notify.give(notices.OUTSIDE_CALL, weight.name)
+            self._lender.buffers.wait(weight.flat.unit)
+            return self._lender.buffers.window(weight).tensor.flatten().clone()
+        self._explain(piece, weight, in_model)
+        if name is not None:
+            return self._schedule.ask(Kind.ERRAND, f"reading {self._describe(name)}", ("fetch", name)).result
+        return self._together(f"reading {_temporary(piece)}", optional, lambda: self._fetch(piece.local, piece))
+
+    def summarize(self, pieces: Sequence[Piece], reduction: Reduction, *, optional: bool) -> torch.Tensor | None:
+        self._lender.backward.phase()
+        names = [self._name(piece) for piece in pieces]
+        first = _temporary(pieces[0]) if names[0] is None else self._describe(names[0])
+        digest = zlib.crc32(repr((reduction, names, [piece.origin for piece in pieces])).encode())
+        label = f"taking the {reduction[0]} of {first} ({len(pieces)} in all, {digest:08x})"
+        if all(names):
+            return self._schedule.ask(Kind.ERRAND, label, ("summarize", names, reduction)).result
+        return self._together(label, optional, lambda: self._summarize([piece.local for piece in pieces], reduction))
+
+    def combine_overflow(self, flag: torch.Tensor) -> None:
+        self._schedule.ask(Kind.MEETING, "checking gradients for overflow")
+        with self._network.collective("the overflow flag") as collectives:
+            collectives.combine(flag, maximum=True)
+
+    def before_write(self, pieces: Sequence[Piece]) -> None:
+        if self.stage is not Stage.UPDATE:  # There, all ranks have just met.
+            self._meet_before_write(pieces)
+        weights = [self._shards.by_name[piece.origin] for piece in pieces if piece.is_parameter]
+        if weights:
+            self._network.join(Wait.SHARD_SENT)
+        for weight in weights:
+            weight.flat.present = False
+            self._note_exact_use(weight)
+
+    def _meet_before_write(self, pieces: Sequence[Piece]) -> None:
+        """A rank that is behind may still want the old values. One meeting serves a whole loop of writes."""
+        self._lender.backward.phase()
+        named = next((name for piece in pieces if (name := self._name(piece))), None)
+        if named is not None and (self._schedule.votes, writer := _calling_code()) != self._last_write:
+            self._schedule.ask(Kind.MEETING, f"writing to {self._describe(named)}")
+            self._last_write = self._schedule.votes, writer
+
+    def _together(self, label: str, optional: bool, collective: Callable[[], torch.Tensor]) -> torch.Tensor | None:
+        tally = self._schedule.ask(Kind.OPTIONAL if optional else Kind.MEETING, label).tally
+        return collective() if tally.unanimous else None
+
+    def _explain(self, piece: Piece, weight: Weight | None, in_model: bool) -> None:
+        if weight is not None and self._note_exact_use(weight):
+            return
+        if weight is not None and weight.calls and weight.flat.is_lowered:
+            self._notify.give(notices.OUTSIDE_AUTOCAST, piece.origin)
+        elif self.stage is Stage.UPDATE:
+            self._notify.give(notices.OPTIMIZER_GATHERS, piece.origin)
+        else:
+            self._notify.give(notices.OUTSIDE_CALL if weight and in_model else notices.READ_WHOLE, piece.origin)
+
+    def _note_exact_use(self, weight: Weight) -> bool:
+        """See Note [Lowered weights]."""
+        exact = bool(weight.calls) and weight.flat.is_lowered and weight.flat.called_under_autocast
+        if exact:
+            self._lender.lowering.read_exactly.add(weight.flat)
+        return exact
+
+    def _name(self, piece: Piece) -> Name | None:
+        weight = self._shards.by_name[piece.origin]
+        if piece.is_parameter:
+            return (weight.index,)
+        if piece.span is not weight.slot.span:
+            return None
+        if getattr(weight.param.grad, "piece", None) is piece:
+            return weight.index, "grad"
+        for index, optimizer in enumerate(self._optimizers):
+            for key, value in optimizer.state.get(weight.param, {}).items():
+                if isinstance(value, Sharded) and value.piece is piece:
+                    return weight.index, index, key
+        return None
+
+    def _find(self, name: Name) -> torch.Tensor:
+        """This rank's range of a tensor that some rank has named."""
+        weight = self._shards.weights[name[0]]
+        tensor: Any = weight.param
+        if len(name) == 2:
+            tensor = weight.param.grad
+            if tensor is None and weight.flat in self._gradients.shards:  # This rank is ahead, and has cleared it.
+                return self._gradients.shards[weight.flat].local(weight)
+        elif len(name) == 3:
+            tensor = self._optimizers[name[1]].state.get(weight.param, {}).get(name[2])
+        if not isinstance(tensor, Sharded):
+            raise RuntimeError(f"Another rank reads {self._describe(name)}, which rank {self._network.rank} lacks.")
+        return tensor.piece.local
+
+    def _describe(self, name: Name) -> str:
+        base = self._shards.weights[name[0]].name
+        return base if len(name) == 1 else f"{base}.grad" if len(name) == 2 else f"the optimizer's {name[2]} of {base}"
+
+    def _fetch_named(self, name: Name) -> torch.Tensor:
+        return self._fetch(self._find(name), self._shards.weights[name[0]].param.piece)
+
+    def _fetch(self, local: torch.Tensor, like: Piece) -> torch.Tensor:
+        with self._network.collective(f"the ranges of {like.origin}") as collectives:
+            return collectives.fetch(local.to(self._network.device), like.span).to(local.device)
+
+    def _summarize_named(self, names: list[Name], reduction: Reduction) -> torch.Tensor:
+        return self._summarize([self._find(name) for name in names], reduction)
+
+    def _summarize(self, locals_: list[torch.Tensor], reduction: Reduction) -> torch.Tensor:
+        with self._network.collective(f"the other ranks' parts of a {reduction[0]}") as collectives:
+            return reductions.reduce(locals_, reduction, collectives.combine, self._network.device)
+
+
+def _temporary(piece: Piece) -> str:
+    return f"a {piece.local.dtype} tensor computed from {piece.origin}"
+
+
+def _calling_code() -> CodeType | None:
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return None if frame is None else frame.f_code

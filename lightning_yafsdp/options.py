@@ -1,0 +1,96 @@
+"""The strategy's options, checked once."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from datetime import timedelta
+from difflib import get_close_matches
+from typing import Any, Literal
+
+from torch import nn
+from torch.distributed import Backend
+
+from lightning_yafsdp.plan.budget import parse_size
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Options:
+    """In one form each, whichever form the user gave. `YaFSDPStrategy` explains them."""
+
+    layers: tuple[type[nn.Module] | str, ...] | None
+    zero_stage: Literal[2, 3]
+    activation_checkpointing: int | Literal["all"]
+    memory_budget: int | None
+    shard_size: int | Literal["node"] | None
+    checkpoint_format: Literal["file", "distributed"]
+    async_checkpoint: bool
+    timeout: timedelta
+    process_group_backend: str | None
+    start_method: Literal["popen", "spawn", "fork", "forkserver"]
+
+    @classmethod
+    def parse(cls, **given: Any) -> "Options":
+        _one_of(given, "zero_stage", 2, 3)
+        _one_of(given, "checkpoint_format", "file", "distributed")
+        _one_of(given, "async_checkpoint", False, True)
+        _one_of(given, "start_method", "popen", "spawn", "fork", "forkserver")
+        _count(given, "activation_checkpointing", 0, "all")
+        _count(given, "shard_size", 1, "node", None)
+        backend, budget = given["process_group_backend"], given["memory_budget"]
+        if backend is not None and not (isinstance(backend, str) and _is_backend(backend)):
+            raise ValueError(f'process_group_backend={backend!r} is unknown. Use "nccl" or "gloo", or leave it unset.')
+        converted = {
+            "layers": _layers(given["layers"]),
+            "memory_budget": None if budget is None else parse_size(budget, "memory_budget"),
+            "timeout": _timeout(given["timeout"]),
+        }
+        return cls(**given | converted)
+
+
+def refuse_unknown(given: Mapping[str, Any]) -> None:
+    known = [field.name for field in fields(Options)]
+    for name in given:
+        if name not in known:
+            hint = "".join(f" Did you mean {match}?" for match in get_close_matches(name, known, n=1))
+            raise ValueError(f"YaFSDPStrategy has no option {name}.{hint} Its options are {', '.join(known)}.")
+
+
+def _is_backend(name: str) -> bool:
+    return all(part.rpartition(":")[2] in Backend.backend_list for part in name.lower().split(","))
+
+
+def _one_of(given: Mapping[str, Any], name: str, *choices: Any) -> None:
+    if not any(type(given[name]) is type(choice) and given[name] == choice for choice in choices):
+        raise ValueError(f"{name}={given[name]!r} is not allowed. Use one of {list(choices)}.")
+
+
+def _count(given: Mapping[str, Any], name: str, least: int, word: str, *others: None) -> None:
+    value = given[name]
+    if not (type(value) is int and value >= least) and value not in (word, *others):
+        raise ValueError(f'{name}={value!r} is not allowed. Use a whole number from {least} up, or "{word}".')
+
+
+def _layers(value: Any) -> tuple[type[nn.Module] | str, ...] | None:
+    if value is None:
+        return None
+    is_collection = isinstance(value, Iterable) and not isinstance(value, str | Mapping | nn.Module)
+    items = tuple(value) if is_collection else (value,)
+    if not items or not all(isinstance(i, str) or (isinstance(i, type) and issubclass(i, nn.Module)) for i in items):
+        raise ValueError(
+            f"layers={value!r} is not allowed. Give module classes, class names or patterns of module names, as in "
+            '["LlamaDecoderLayer"] or ["model.layers.*"], or leave it unset.'
+        )
+    # A set has no order of its own, and all ranks must see the same.
+    return tuple(sorted(items, key=repr))
+
+
+def _timeout(value: Any) -> timedelta:
+    duration = value
+    if type(value) in (int, float) and 0 < value < 1e9:
+        duration = timedelta(seconds=value)
+    elif isinstance(value, str) and len(parts := value.split(":")) == 3 and all(part.isdigit() for part in parts):
+        duration = timedelta(hours=int(parts[0]), minutes=int(parts[1]), seconds=int(parts[2]))
+    if not isinstance(duration, timedelta) or duration <= timedelta(0):
+        raise ValueError(
+            f'timeout={value!r} is not allowed. Give a positive number of seconds, a timedelta or "h:mm:ss".'
+        )
+    return duration

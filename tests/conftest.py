@@ -1,0 +1,5 @@
+import os
+
+# A process that has started OpenMP's threads cannot fork ranks.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

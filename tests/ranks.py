@@ -1,0 +1,124 @@
+"""Fork real ranks that talk over loopback. Forking spares each launch the seconds that imports take."""
+
+import logging
+import os
+import pickle
+import signal
+import socket
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from pathlib import Path
+
+import lightning as L
+import torch
+import torch.distributed as dist
+
+import lightning_yafsdp  # noqa: F401  (before the fork)
+
+# Each is called in every rank, and returns a context manager that is entered around the rank's work.
+AROUND_EVERY_RANK = []
+
+
+class RankFailure(AssertionError):
+    """A rank raised, died or hung."""
+
+
+class Rank:
+    def __init__(self, pid, stem):
+        self.pid, self.stem, self.status = pid, stem, None
+
+    def has_ended(self):
+        if self.status is None:
+            done, status = os.waitpid(self.pid, os.WNOHANG)
+            self.status = os.waitstatus_to_exitcode(status) if done else None
+        return self.status is not None
+
+    @property
+    def log(self):
+        return self.stem.with_suffix(".log").read_text()
+
+    def kill(self):
+        if not self.has_ended():
+            os.kill(self.pid, signal.SIGKILL)
+            self.status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+
+
+def start_ranks(work, count, folder, *, checked=True):
+    """Start `work()` on `count` ranks, in `folder`. The caller must `kill` them in the end."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    sys.stdout.flush()
+    ranks = []
+    for rank in range(count):
+        stem = Path(folder) / f"rank{rank}-{port}"
+        stem.with_suffix(".log").touch()
+        pid = os.fork()
+        if pid == 0:
+            _be_rank(work, rank, count, port, stem, checked)
+        ranks.append(Rank(pid, stem))
+    return ranks
+
+
+def run_ranks(work, count=2, *, timeout=240, checked=True):
+    """Run `work()` on every rank and return the results. `checked=False` runs without the race checker."""
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = start_ranks(work, count, folder, checked=checked)
+        deadline = time.monotonic() + timeout
+        try:
+            while not all([rank.has_ended() for rank in ranks]) and not any(rank.status for rank in ranks):
+                if time.monotonic() > deadline:
+                    raise RankFailure(f"no result in {timeout} s\n{_logs(ranks)}")
+                time.sleep(0.01)
+            if any(rank.status for rank in ranks):
+                time.sleep(0.2)
+                raise RankFailure(_logs(ranks))
+        finally:
+            for rank in ranks:
+                rank.kill()
+        return [pickle.loads(rank.stem.with_suffix(".result").read_bytes()) for rank in ranks]
+
+
+def rank():
+    return int(os.environ["LOCAL_RANK"])
+
+
+def world_size():
+    return int(os.environ["WORLD_SIZE"])
+
+
+def _logs(ranks):
+    return "\n".join(f"--- rank {index}, status {rank.status}\n{rank.log[-8000:]}" for index, rank in enumerate(ranks))
+
+
+def _be_rank(work, rank, count, port, stem, checked):
+    status = 1
+    try:
+        log = os.open(stem.with_suffix(".log"), os.O_WRONLY | os.O_APPEND)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        sys.stdout = sys.stderr = os.fdopen(log, "w", buffering=1)
+        os.chdir(stem.parent)
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        L.pytorch.utilities.rank_zero_only.rank = rank
+        warnings.simplefilter("ignore")
+        logging.getLogger().handlers = [logging.StreamHandler()]
+        for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+            logging.getLogger(name).setLevel(logging.ERROR)
+        torch.set_num_threads(1)
+        torch.manual_seed(0)
+        for around in AROUND_EVERY_RANK if checked else ():
+            work = around()(work)
+        stem.with_suffix(".result").write_bytes(pickle.dumps(work()))
+        if dist.is_initialized():
+            dist.barrier()
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        sys.stderr.flush()
+        os._exit(status)
