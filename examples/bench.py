@@ -34,7 +34,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=positive, default=3, help="runs of each contender, in turns (default: %(default)s)")
     add("--warm-up", type=positive, default=2, help="untimed steps in each run (default: %(default)s)")
     add("--steps", type=positive, default=6, help="timed steps in each run (default: %(default)s)")
-    add("--options", type=strategy_options, default={}, help="YaFSDPStrategy's options as JSON, like '{\"zero_stage\": 2}'")
+    add(
+        "--options",
+        type=strategy_options,
+        default={},
+        help="YaFSDPStrategy's options as JSON, like '{\"zero_stage\": 2}'",
+    )
     add("--output", type=Path, default=Path("outputs/bench"), help="folder for the results (default: %(default)s)")
     args = parser.parse_args()
 

@@ -28,12 +28,13 @@ def main(config: DictConfig) -> float | None:
     L.seed_everything(config.seed, verbose=False)
     data = instantiate(config.data)
     trainer = build_trainer(config)
-    if HydraConfig.get().mode == RunMode.MULTIRUN and not isinstance(trainer.strategy, lightning_yafsdp.YaFSDPStrategy):
+    sweeping = HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN
+    if sweeping and not isinstance(trainer.strategy, lightning_yafsdp.YaFSDPStrategy):
         raise ValueError("Lightning's own launcher can't run a sweep. Run this strategy without --multirun.")
     trainer.fit(instantiate(config.model), datamodule=data, ckpt_path=config.ckpt_path)
 
-    if trainer.checkpoint_callback is not None:
-        trainer.print(f"Checkpoint: {getattr(trainer.checkpoint_callback, 'best_model_path', '')}")
+    if checkpoint := getattr(trainer.checkpoint_callback, "best_model_path", None):
+        trainer.print(f"Checkpoint: {checkpoint}")
     if (loss := trainer.callback_metrics.get("val_loss")) is None:
         return None
     trainer.print(f"Validation loss: {loss:.3f} (guessing bytes blindly gives 5.545)")

@@ -13,7 +13,7 @@ def register(strategy: type) -> None:
     """Store a config with one key per option, read from the constructor so that the two can't drift apart."""
     options = {
         name: parameter.default.total_seconds() if isinstance(parameter.default, timedelta) else parameter.default
-        for name, parameter in inspect.signature(strategy).parameters.items()
+        for name, parameter in inspect.signature(vars(strategy)["__init__"]).parameters.items()
         if parameter.default is not parameter.empty and name not in _FROM_THE_TRAINER
     }
     node = {"_target_": f"{__package__}.{strategy.__name__}", **options}

@@ -1,0 +1,83 @@
+"""A Hugging Face causal language model as a LightningModule, trained in full or through LoRA adapters."""
+
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import torch
+from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
+from peft import LoraConfig, PeftModel, get_peft_model
+from torch import Tensor, nn
+from torchmetrics.text import Perplexity
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from lightning_yafsdp import YaFSDPStrategy, load_pretrained
+from llama import next_token_loss
+from memory import PeakMemory
+from recipe import ValidateAtEnd, adamw_with_cosine_decay
+
+
+def load_model(folder: Path, trainer: L.Trainer, lora_rank: int | None) -> nn.Module:
+    model: Any
+    if isinstance(trainer.strategy, YaFSDPStrategy):
+        # Nothing is read yet. When the run starts, each rank reads its own ranges of the files.
+        with trainer.init_module(empty_init=True):
+            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.float32)
+            load_pretrained(model, folder)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    if lora_rank:
+        # The adapters are small, so they are built whole: from this seed they start alike under every strategy.
+        torch.manual_seed(torch.initial_seed())
+        config = LoraConfig(task_type="CAUSAL_LM", r=lora_rank, lora_alpha=2 * lora_rank, target_modules="all-linear")
+        model = get_peft_model(model, config)
+    return model.train()
+
+
+class FineTune(L.LightningModule):
+    """`recipe` holds the settings that a resumed run must share with its checkpoint."""
+
+    def __init__(self, model: nn.Module, learning_rate: float, recipe: dict[str, Any], memory: PeakMemory) -> None:
+        super().__init__()
+        self.model, self.learning_rate, self.recipe, self.memory = model, learning_rate, recipe, memory
+        self.perplexity = Perplexity()
+        # An adapter's checkpoint leaves out the frozen weights, which come from the pretrained files again.
+        self.strict_loading = not isinstance(model, PeftModel)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.model(input_ids=tokens, use_cache=False).logits
+
+    def training_step(self, batch: Tensor) -> Tensor:
+        loss = next_token_loss(self(batch[:, :-1]), batch[:, 1:])
+        self.log("train_loss", loss, prog_bar=True)
+        self.log("peak_mb", self.memory.read(self.device) / 1e6, prog_bar=True)
+        return loss
+
+    def validation_step(self, batch: Tensor) -> None:
+        logits, targets = self(batch[:, :-1]).float(), batch[:, 1:]
+        self.perplexity.update(logits, targets)
+        self.log("val_loss", next_token_loss(logits, targets), prog_bar=True, sync_dist=True)
+        self.log("val_perplexity", self.perplexity, prog_bar=True)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["recipe"] = self.recipe
+        if isinstance(self.model, PeftModel):
+            trained = {name for name, parameter in self.named_parameters() if parameter.requires_grad}
+            checkpoint["state_dict"] = {key: value for key, value in checkpoint["state_dict"].items() if key in trained}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        saved = checkpoint.get("recipe", {})
+        changed = [
+            f"{key} was {saved.get(key)}, not {now}" for key, now in self.recipe.items() if saved.get(key) != now
+        ]
+        if changed:
+            raise ValueError(
+                f"{self.trainer.ckpt_path} is from another run: {'; '.join(changed)}. Repeat that run's arguments to "
+                "resume it, or give another --output to start afresh."
+            )
+
+    def configure_callbacks(self) -> L.Callback:
+        return ValidateAtEnd()
+
+    def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
+        return adamw_with_cosine_decay(self, self.learning_rate, weight_decay=0.0)
