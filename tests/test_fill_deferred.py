@@ -257,3 +257,15 @@ def test_a_state_dict_saved_before_the_run_is_an_ordinary_one(tmp_path):
     assert model.embed.weight.recipe()
     saved = torch.load(tmp_path / "state.pt", weights_only=True)
     torch.testing.assert_close(saved, fill(model).state_dict(), rtol=0, atol=0)
+
+
+def test_a_trial_pass_in_the_constructor_has_its_usual_effects():
+    def build():
+        model = nn.Sequential(nn.Conv1d(1, 2, 2, bias=False), nn.BatchNorm1d(2), nn.Flatten(), nn.LazyLinear(3))
+        nn.init.ones_(model[0].weight)
+        model(torch.ones(2, 1, 5))
+        return model
+
+    model = fill(deferred(build))
+    torch.testing.assert_close(model[1].state_dict(), build()[1].state_dict())
+    assert model[3].weight.shape == (3, 8) and 0 < model[3].weight.abs().max() < 8**-0.5

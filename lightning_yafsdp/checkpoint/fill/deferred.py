@@ -7,6 +7,7 @@ computed on the spot, and if it writes, the tensor *settles* into real memory.
 
 import copy
 from dataclasses import dataclass
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -124,9 +125,9 @@ class Deferred(torch.Tensor):
         return _wear(self.detach().clone(), *copy.deepcopy(_outfit(self), memo))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        # A module on its way to a spawned rank must stay small. A saved state_dict must open without this package.
-        if isinstance(self, nn.Parameter) and self.recipe():
-            return _unpickle, (self.memory, Layout.of(self), self.device, *_outfit(self))
+        # A pickled module must stay small, but a saved state_dict must open without this package.
+        if isinstance(self, nn.Parameter):
+            return _reduce_to_recipe(self)
         return dress(self.value(), like=self).__reduce_ex__(protocol)
 
 
@@ -148,5 +149,15 @@ def _wear(tensor: torch.Tensor, is_parameter: bool, requires_grad: bool, attribu
     return tensor
 
 
+def _reduce_to_recipe(tensor: Deferred) -> Any:
+    if tensor.recipe():
+        return _unpickle, (tensor.memory, Layout.of(tensor), tensor.device, *_outfit(tensor))
+    return _wear, (tensor.settle(), *_outfit(tensor))
+
+
 def _unpickle(memory: Memory, layout: Layout, device: torch.device, *outfit: Any) -> torch.Tensor:
     return _wear(Deferred(memory, layout, device), *outfit)
+
+
+# Tensors go to spawned ranks as shared memory, and that of a value computed on the spot would be gone too soon.
+ForkingPickler.register(Deferred, _reduce_to_recipe)

@@ -61,6 +61,11 @@ def reads_only_shapes(operator: Operator) -> bool:
     return _name(operator).startswith("new_") or _name(operator).endswith("_like")
 
 
+def hides_writes(operator: Operator) -> bool:
+    """Batch norms update their running statistics, though their schemas don't all say so."""
+    return "batch_norm" in _name(operator)
+
+
 def is_random(operator: Operator) -> bool:
     return torch.Tag.nondeterministic_seeded in operator.tags
 

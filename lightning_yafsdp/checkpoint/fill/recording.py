@@ -95,7 +95,7 @@ class Call:
             return False
         if self.needs_values and any(tensor.is_meta for tensor in self.operands):
             return False
-        if not all(map(_is_deferred, self.written)):
+        if not all(map(_is_deferred, self.written)) or operators.hides_writes(self.operator):
             return False
         if self.operator.is_view:
             return isinstance(self.args[0], Deferred)
