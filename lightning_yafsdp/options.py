@@ -1,15 +1,18 @@
 """The strategy's options, checked once."""
 
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from datetime import timedelta
 from difflib import get_close_matches
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, cast
 
 from torch import nn
 from torch.distributed import Backend
 
 from lightning_yafsdp.plan.budget import parse_size
+
+Init = TypeVar("Init", bound=Callable[..., None])
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -38,7 +41,7 @@ class Options:
         backend, budget = given["process_group_backend"], given["memory_budget"]
         if backend is not None and not (isinstance(backend, str) and _is_backend(backend)):
             raise ValueError(f'process_group_backend={backend!r} is unknown. Use "nccl" or "gloo", or leave it unset.')
-        converted = {
+        converted: dict[str, Any] = {
             "layers": _layers(given["layers"]),
             "memory_budget": None if budget is None else parse_size(budget, "memory_budget"),
             "timeout": _timeout(given["timeout"]),
@@ -46,12 +49,19 @@ class Options:
         return cls(**given | converted)
 
 
-def refuse_unknown(given: Mapping[str, Any]) -> None:
+def refusing_unknown_options(init: Init) -> Init:
+    """Taking `**kwargs` for this instead would make LightningCLI offer DDPStrategy's options."""
     known = [field.name for field in fields(Options)]
-    for name in given:
-        if name not in known:
-            hint = "".join(f" Did you mean {match}?" for match in get_close_matches(name, known, n=1))
-            raise ValueError(f"YaFSDPStrategy has no option {name}.{hint} Its options are {', '.join(known)}.")
+
+    @functools.wraps(init)
+    def checked(*args: Any, **given: Any) -> None:
+        for name in given:
+            if name not in known:
+                hint = "".join(f" Did you mean {match}?" for match in get_close_matches(name, known, n=1))
+                raise ValueError(f"YaFSDPStrategy has no option {name}.{hint} Its options are {', '.join(known)}.")
+        init(*args, **given)
+
+    return cast(Init, checked)
 
 
 def _is_backend(name: str) -> bool:

@@ -29,7 +29,7 @@ from lightning_yafsdp.comm.votes import Kind
 from lightning_yafsdp.engine.engine import Engine, Settings
 from lightning_yafsdp.engine.optimizers import shard_state
 from lightning_yafsdp.launcher import Launcher
-from lightning_yafsdp.options import Options, refuse_unknown
+from lightning_yafsdp.options import Options, refusing_unknown_options
 from lightning_yafsdp.plan import summary
 from lightning_yafsdp.plan.groups import ShardGroups
 from lightning_yafsdp.tensor import Sharded
@@ -52,7 +52,7 @@ class YaFSDPStrategy(DDPStrategy):
         activation_checkpointing: How many layers are recomputed in backward, or ``"all"``.
         memory_budget: Memory per rank, such as ``"70GiB"``. Layers are recomputed, or kept gathered, to fit it.
         shard_size: Ranks that share out one copy of the model, or ``"node"``. By default, all.
-        checkpoint_format: ``"file"`` for one ordinary .ckpt, ``"distributed"`` for a torch.distributed.checkpoint folder.
+        checkpoint_format: ``"file"``, one ordinary .ckpt, or ``"distributed"``, a torch.distributed.checkpoint folder.
         async_checkpoint: Write checkpoints while training goes on.
         timeout: How long a rank waits for the others, in seconds or as a timedelta.
         process_group_backend: By default, NCCL on CUDA and gloo on the CPU.
@@ -61,12 +61,7 @@ class YaFSDPStrategy(DDPStrategy):
 
     strategy_name = "yafsdp"
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> "YaFSDPStrategy":
-        # Here, since `**kwargs` on `__init__` would make LightningCLI offer DDPStrategy's options.
-        if cls.__init__ is YaFSDPStrategy.__init__:
-            refuse_unknown(kwargs)
-        return super().__new__(cls)
-
+    @refusing_unknown_options
     def __init__(
         self,
         *,

@@ -219,4 +219,4 @@ def _on_own_storage(view: torch.Tensor) -> torch.Tensor:
     if storage.device.type == "meta" or not view.numel():  # There is no memory to share.
         return torch.empty_like(view)
     start = int(view.storage_offset()) * view.element_size()
-    return view.new_empty(0).set_(storage[start : start + view.nbytes], 0, view.shape)
+    return view.new_empty(0).set_(storage[start : start + view.nbytes], 0, view.shape, view.stride())

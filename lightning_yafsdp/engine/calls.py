@@ -43,7 +43,7 @@ class LayerCalls:
                         self._stock.append((module, weight))
         self._units = sorted({weight.flat.unit for weight in self._places}, key=lambda unit: unit.index)
         self._recurrent = [module for module in self._holders if isinstance(module, nn.RNNBase)]
-        self._kind = type(uncompiled(layer.module)), tuple(w.name.removeprefix(layer.name) for w in self._places)
+        self._kind: Any = type(uncompiled(layer.module)), tuple(w.name.removeprefix(layer.name) for w in self._places)
         self._has_compiled_part = not layer.encloses and has_compiled_part(layer.module)
         self.wrap = CallWrap(layer.module, self._enter)
 

@@ -87,7 +87,7 @@ class GradientBuffers:
                 self._average(flat)
 
     def settle(self, used: int, *, across_groups: bool) -> list[Weight]:
-        """Finish a backward pass, on all ranks. `used` is the OR of their bits. Return the weights with new gradients."""
+        """Finish a backward pass, on all ranks. `used` is the OR of their bits. Return the weights it names."""
         for flat in self._shards.resident.flats:
             if used >> flat.weights[0].index & ((1 << len(flat.weights)) - 1):
                 self.reduce(flat, across_groups=across_groups)

@@ -21,7 +21,7 @@ from lightning_yafsdp.engine.state import Shards, Weight
 from lightning_yafsdp.tensor import Sharded, reductions
 from lightning_yafsdp.tensor.piece import Peers, Piece, Reduction, Stage
 
-# How all ranks know a tensor: a weight's index, then nothing, or "grad", or an optimizer's index and a key of its state.
+# How all ranks know a tensor: a weight's index, then nothing, "grad", or an optimizer's index and a key of its state.
 Name = tuple[Any, ...]
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))

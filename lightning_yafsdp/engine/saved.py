@@ -1,4 +1,4 @@
-"""What autograd saves during a layer's call. A view of a buffer is saved as a handle, which gathers when it is opened."""
+"""What autograd saves during a layer's call. A view of a buffer is saved as a handle, which gathers when opened."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -164,8 +164,8 @@ class Schedule:
             raise RanksDisagreeError(f"rank {first.rank} is {first.label}", f"rank {last.rank} is {last.label}")
         elif first.kind == Kind.BROKEN and not tally.unanimous:
             raise RuntimeError(
-                f"An exception was caught in the middle of rank {first.rank}'s backward pass, while rank {last.rank} is "
-                f"{last.label}. Some of that pass's gradients are already reduced, so training cannot go on. "
+                f"An exception was caught in the middle of rank {first.rank}'s backward pass, while rank {last.rank} "
+                f"is {last.label}. Some of that pass's gradients are already reduced, so training cannot go on. "
                 f"Resume from the last checkpoint. {SEE_DOCS}"
             )
         return Outcome(tally, result)

@@ -75,7 +75,7 @@ def _own_chunk(plan: FlatPlan, params: dict[str, Any], network: Network) -> torc
 
 
 def _put_at_rest(param: Any, slot: Slot, flat: Flat, index: int, context: Context) -> Weight:
-    original_class = getattr(param, "original_class", nn.Parameter) if isinstance(param, Sharded) else type(param)
+    original_class: Any = getattr(param, "original_class", nn.Parameter) if isinstance(param, Sharded) else type(param)
     strides = torch.empty_like(param, device="meta").stride() if type(param) is original_class else None
     piece = Piece(flat.shard[slot.span.in_chunk(context.shard_rank)], slot.span, context, slot.name, is_parameter=True)
     donor = _at_rest_class(original_class)(piece, slot.shape).requires_grad_(param.requires_grad)
