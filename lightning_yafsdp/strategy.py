@@ -178,6 +178,7 @@ class YaFSDPStrategy(DDPStrategy):
         self.precision_plugin.convert_module(module)
         settings = Settings(
             layers=options.layers,
+            training=module.trainer.state.fn == TrainerFn.FITTING,
             keep_all=options.zero_stage == 2,
             recomputed=options.activation_checkpointing,
             memory_budget=options.memory_budget,

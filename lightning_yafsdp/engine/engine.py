@@ -42,6 +42,7 @@ class Settings:
     recomputed: int | Literal["all"] = 0
     memory_budget: int | None = None
     autocast_dtype: torch.dtype | None = None
+    training: bool = True
 
 
 class Engine:
@@ -68,7 +69,7 @@ class Engine:
         self.shards = shards = sharding.shard(module, self.plan, self._context, network)
         notify = Notices(enabled=network.rank == 0)
         self.buffers = WeightBuffers(shards, network, notify, kept=self.kept if settings.memory_budget is None else 0)
-        gradients = GradientBuffers(shards, network)
+        gradients = GradientBuffers(shards, network, training=settings.training)
         self.schedule = schedule = Schedule(shards, self.buffers, gradients, network)
         self.backward = Backward(shards, gradients, schedule)
         self._lowering = Lowering(shards, self.buffers, schedule, network.device)

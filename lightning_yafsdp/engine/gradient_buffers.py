@@ -22,16 +22,15 @@ class _Buffer:
 class GradientBuffers:
     """Two buffers that units take in turn, and the resident unit's. Frozen flats get room only once they thaw."""
 
-    def __init__(self, shards: Shards, network: Network) -> None:
+    def __init__(self, shards: Shards, network: Network, *, training: bool) -> None:
+        """A run that only evaluates starts without any of this memory."""
         self._shards, self._network = shards, network
-        self._buffers = {
-            key: _Buffer(
-                self._allocate(max((u.plan.gradient_bytes for u in shards.units if u.plan.buffer == key), default=0))
-            )
-            for key in (0, 1, None)
-        }
+        sizes = dict.fromkeys((0, 1, None), 0)
+        for unit in shards.units if training else ():
+            sizes[unit.plan.buffer] = max(sizes[unit.plan.buffer], unit.plan.gradient_bytes)
+        self._buffers = {key: _Buffer(self._allocate(size)) for key, size in sizes.items()}
         self._spare = _Buffer(self._allocate(0))  # for zeros, when another rank reduces while the usual one is taken
-        self.shards = {flat: GradientShard(flat, network) for flat in shards.flats if flat.plan.trainable}
+        self.shards = {f: GradientShard(f, network) for f in shards.flats if training and f.plan.trainable}
         # What all ranks have done since the last settling, and what is still to be averaged across groups.
         self._reduced: dict[Flat, None] = {}
         self._unaveraged: dict[Flat, None] = {}
