@@ -59,7 +59,7 @@ class WeightBuffers:
     """Two buffers that units take in turn, and one for each unit that stays gathered."""
 
     def __init__(self, shards: Shards, network: Network, notify: notices.Notices, *, kept: int) -> None:
-        self._shards, self._network, self._notify = shards, network, notify
+        self.shards, self._network, self._notify = shards, network, notify
         self._kept = kept
         self._shared = [self._empty(), self._empty()]
         self._buffer_of: dict[Unit, Buffer] = {}
@@ -78,7 +78,7 @@ class WeightBuffers:
             self._arrange()
 
     def standing(self, index: int) -> Standing:
-        unit = self._shards.units[index]
+        unit = self.shards.units[index]
         missing = tuple(flat.index for flat in unit.flats if not flat.present)
         return Standing(self._buffer_of[unit], tuple(flat.index for flat in unit.flats), missing)
 
@@ -153,7 +153,7 @@ class WeightBuffers:
     def _arrange(self) -> None:
         """Give every unit its buffer, and every buffer its size."""
         sizes = dict.fromkeys(self._shared, 0)
-        for unit in self._shards.units:
+        for unit in self.shards.units:
             buffer = old = self._buffer_of.get(unit)
             if unit.plan.buffer is not None and unit.index > self._kept and unit not in self.escaped:
                 buffer = self._shared[unit.plan.buffer]

@@ -60,9 +60,11 @@ class LayerCalls:
         phase = lender.backward.phase()
         for unit in self._units:
             lender.schedule.use(unit, phase)
+        for unit in self._units[:-1]:  # Another rank's pass may have gathered it again meanwhile.
+            lender.buffers.wait(unit)
         loan = Loan(lender, self._places)
         try:
-            result = self._run(loan, phase, compiler, args, kwargs)
+            result = self._run(loan, compiler, args, kwargs)
         finally:
             windows = loan.take_back()
             for module in self._recurrent:
@@ -71,7 +73,7 @@ class LayerCalls:
             lender.buffers.review(windows)
         return result
 
-    def _run(self, loan: Loan, phase: Phase, compiler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run(self, loan: Loan, compiler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         lowering = self._lender.lowering
         lowered = [weight for weight in loan.weights if weight.flat.is_lowered]
         under_autocast = bool(lowered) and lowering.applies(lowered[0].flat)
@@ -83,7 +85,7 @@ class LayerCalls:
             loan.lend_to_compiled(may_lower=under_autocast and lowering.trusts(self._kind))
         else:
             loan.lend(self._stock)
-        saved = SavedTensors(loan.windows, self._lender.open, self.observe if phase is Phase.FORWARD else None)
+        saved = SavedTensors(loan.windows, self._lender.open, self.observe)
         with (
             lowering.trial(self._kind, lowered) if on_trial else nullcontext(),
             torch.autograd.graph.saved_tensors_hooks(saved.pack, saved.unpack),
