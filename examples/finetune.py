@@ -23,6 +23,7 @@ from finetune_model import FineTune, load_model
 from hardware import choose_hardware
 from lightning_yafsdp import YaFSDPStrategy
 from memory import PeakMemory
+from recipe import ValidateAtEnd
 from token_data import TokenData
 
 
@@ -81,6 +82,7 @@ def build_trainer(args: argparse.Namespace) -> L.Trainer:
         callbacks=[
             ModelCheckpoint(args.output / "checkpoints", "last", enable_version_counter=False),
             TQDMProgressBar(),
+            ValidateAtEnd(),
         ],
         logger=CSVLogger(args.output, name="logs", flush_logs_every_n_steps=1),
         log_every_n_steps=1,

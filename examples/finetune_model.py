@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from lightning_yafsdp import YaFSDPStrategy, load_pretrained
 from llama import next_token_loss
 from memory import PeakMemory
-from recipe import ValidateAtEnd, adamw_with_cosine_decay
+from recipe import adamw_with_cosine_decay
 
 
 def load_model(folder: Path, trainer: L.Trainer, lora_rank: int | None) -> nn.Module:
@@ -75,9 +75,6 @@ class FineTune(L.LightningModule):
                 f"{self.trainer.ckpt_path} is from another run: {'; '.join(changed)}. Repeat that run's arguments to "
                 "resume it, or give another --output to start afresh."
             )
-
-    def configure_callbacks(self) -> L.Callback:
-        return ValidateAtEnd()
 
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
         return adamw_with_cosine_decay(self, self.learning_rate, weight_decay=0.0)
