@@ -76,7 +76,7 @@ class Engine:
         lender = Lender(self.buffers, schedule, self.backward, self._lowering)
         self.updates = Updates(shards, lender, gradients, self._context, network)
         self.updates.on_begin, self.updates.on_end = self._begin_update, self._end_update
-        self._context.peers = PeersInRun(shards, lender, gradients, network, notify, self.updates.optimizers)
+        self._context.peers = PeersInRun(shards, lender, gradients, network, notify, self.updates)
         self.module_buffers = ModuleBuffers(module, schedule, network)
         self._calls = [LayerCalls(layer, shards, lender, network.device) for layer in self.layers]
 

@@ -8,7 +8,6 @@ from types import CodeType
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
 
 from lightning_yafsdp.comm.network import Network
 from lightning_yafsdp.comm.streams import Wait
@@ -18,6 +17,7 @@ from lightning_yafsdp.engine.gradient_buffers import GradientBuffers
 from lightning_yafsdp.engine.loan import Lender
 from lightning_yafsdp.engine.schedule import Phase
 from lightning_yafsdp.engine.state import Shards, Weight
+from lightning_yafsdp.engine.updates import Updates
 from lightning_yafsdp.tensor import Sharded, reductions
 from lightning_yafsdp.tensor.piece import Peers, Piece, Reduction, Stage
 
@@ -37,10 +37,10 @@ class PeersInRun(Peers):
         gradients: GradientBuffers,
         network: Network,
         notify: notices.Notices,
-        optimizers: list[Optimizer],
+        updates: Updates,
     ) -> None:
         self._shards, self._lender, self._gradients, self._network = shards, lender, gradients, network
-        self._notify, self._optimizers = notify, optimizers
+        self._notify, self._updates, self._optimizers = notify, updates, updates.optimizers
         self._schedule = lender.schedule
         self._schedule.services |= {"fetch": self._fetch_named, "summarize": self._summarize_named}
         self._last_write: tuple[int, CodeType | None] | None = None
@@ -93,9 +93,13 @@ class PeersInRun(Peers):
         """A rank that is behind may still want the old values. One meeting serves a whole loop of writes."""
         self._lender.backward.phase()
         named = next((name for piece in pieces if (name := self._name(piece))), None)
-        if named is not None and (self._schedule.votes, writer := _calling_code()) != self._last_write:
+        if named is None:
+            return
+        if (self._schedule.votes, writer := _calling_code()) != self._last_write:
             self._schedule.ask(Kind.MEETING, f"writing to {self._describe(named)}")
             self._last_write = self._schedule.votes, writer
+        if len(named) != 2:  # Gradients are not saved.
+            self._updates.writes += 1
 
     def _together(self, label: str, optional: bool, collective: Callable[[], torch.Tensor]) -> torch.Tensor | None:
         tally = self._schedule.ask(Kind.OPTIONAL if optional else Kind.MEETING, label).tally

@@ -25,6 +25,7 @@ class Updates:
         self._context, self._network = context, network
         self.optimizers: list[Optimizer] = []
         self.completed = 0
+        self.writes = 0  # to weights and optimizer state between updates, by the user's own code
         self.was_cut_short = False  # An exception left some weights updated and others not.
         self.on_begin: Callable[[], None] = lambda: None
         self.on_end: Callable[[], None] = lambda: None
