@@ -1,5 +1,6 @@
 """Fork real ranks that talk over loopback. Forking spares each launch the seconds that imports take."""
 
+import gc
 import logging
 import os
 import pickle
@@ -109,6 +110,7 @@ def _be_rank(work, rank, count, port, stem, checked):
         logging.getLogger().handlers = [logging.StreamHandler()]
         for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
             logging.getLogger(name).setLevel(logging.ERROR)
+        gc.freeze()  # Else each collection goes through all that was imported, and copies its pages.
         torch.set_num_threads(1)
         torch.manual_seed(0)
         for around in AROUND_EVERY_RANK if checked else ():
