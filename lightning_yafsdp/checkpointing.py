@@ -50,7 +50,6 @@ class Checkpointing:
         self._release()
         contents = save.survey(checkpoint)
         with self._team("save_checkpoint") as team:
-            self._close()
             if custom_io is not None:
                 task, path = begin(team, "save", path)
                 whole = save.make_whole(task, contents)
@@ -81,12 +80,12 @@ class Checkpointing:
             if custom_io is not None:
                 options = {} if weights_only is None else {"weights_only": weights_only}
                 return task.privately(partial(custom_io.load_checkpoint, path, **options))
-            opened = Opened(task, places.locate(path))
-            checkpoint = opened.unpickle(weights_only)
-            self._opened = opened
-            if not team.lasting:
-                self._close()
-            return checkpoint
+            self._opened = Opened(task, places.locate(path))
+            try:
+                return self._opened.unpickle(weights_only)
+            finally:
+                if not team.lasting:
+                    self._close()
 
     def load_model(self, module: LightningModule, checkpoint: Mapping[str, Any], strict: bool) -> None:
         with self._blaming("this model"):

@@ -34,24 +34,8 @@ class Opened:
     def unpickle(self, weights_only: bool | None) -> dict[str, Any]:
         """The checkpoint dictionary. This is a collective."""
         self._connect()
-        failure: Exception | None = None
-        try:
-            checkpoint, shelves = unpickle(self._index, self._read, weights_only)
-            self._shelves.update(shelves)
-        except Exception as error:
-            failure = error
-        self._disconnect()  # The team can't both relay and agree.
-
-        def report() -> None:
-            if failure is not None:
-                raise failure
-
-        try:
-            self._task.everywhere(report)
-        except BaseException:
-            self._reader.close()
-            raise
-        self._connect()
+        checkpoint, shelves = self._task.privately(lambda: unpickle(self._index, self._read, weights_only))
+        self._shelves.update(shelves)
         return checkpoint
 
     def release(self) -> None:
@@ -65,7 +49,7 @@ class Opened:
             self._reader.close()
 
     def close(self) -> None:
-        """Release, and wait until the team is free again."""
+        """Release, and wait until the ranks that this one reads for have done so too."""
         self.release()
         self._disconnect()
         self._reader.close()

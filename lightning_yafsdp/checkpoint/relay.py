@@ -16,6 +16,7 @@ from lightning_yafsdp.comm.team import Team
 
 _REQUEST = 4 * BLOCK
 _DONE = -1
+_TAG = 1  # Keeps these messages apart from all else that the team does meanwhile.
 _IDLE = timedelta(days=365)  # Having no requests is no fault, so the group's timeout must not apply.
 
 
@@ -38,7 +39,7 @@ class Server:
     def _serve(self, clients: int) -> None:
         request = torch.empty(4, dtype=torch.int64)
         while clients:
-            work = dist.irecv(request, group=self._team.group)
+            work = dist.irecv(request, group=self._team.group, tag=_TAG)
             assert work is not None
             work.wait(_IDLE)
             rank, storage, start, size = request.tolist()
@@ -54,8 +55,8 @@ class Server:
         except Exception as error:
             complaint = f"{type(error).__name__}: {error}".encode()
             reply = torch.frombuffer(bytearray(complaint), dtype=torch.uint8)
-        self._team.send(torch.tensor([len(complaint)]), rank)
-        self._team.send(reply, rank)
+        self._team.send(torch.tensor([len(complaint)]), rank, _TAG)
+        self._team.send(reply, rank, _TAG)
 
 
 class Client:
@@ -67,15 +68,15 @@ class Client:
             block = torch.frombuffer(into[done : done + _REQUEST], dtype=torch.uint8)
             self._ask(self._numbers[key], start + done, len(block))
             length = torch.empty(1, dtype=torch.int64, device="cpu")
-            self._team.recv(length, 0)
+            self._team.recv(length, 0, _TAG)
             if length:
                 complaint = torch.empty(int(length), dtype=torch.uint8, device="cpu")
-                self._team.recv(complaint, 0)
+                self._team.recv(complaint, 0, _TAG)
                 raise OSError(f"rank 0 could not read for this rank: {bytes(window(complaint)).decode()}")
-            self._team.recv(block, 0)
+            self._team.recv(block, 0, _TAG)
 
     def close(self) -> None:
         self._ask(_DONE, 0, 0)
 
     def _ask(self, storage: int, start: int, size: int) -> None:
-        self._team.send(torch.tensor([self._team.rank, storage, start, size], device="cpu"), 0)
+        self._team.send(torch.tensor([self._team.rank, storage, start, size], device="cpu"), 0, _TAG)

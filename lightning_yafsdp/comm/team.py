@@ -33,8 +33,8 @@ class Team:
         dist.broadcast_object_list(box, src, group=self.group)
         return box[0]
 
-    def send(self, tensor: torch.Tensor, dst: int) -> None:
-        dist.send(tensor, dst, group=self.group)
+    def send(self, tensor: torch.Tensor, dst: int, tag: int = 0) -> None:
+        dist.send(tensor, dst, group=self.group, tag=tag)
 
-    def recv(self, tensor: torch.Tensor, src: int) -> None:
-        dist.recv(tensor, src, group=self.group)
+    def recv(self, tensor: torch.Tensor, src: int, tag: int = 0) -> None:
+        dist.recv(tensor, src, group=self.group, tag=tag)

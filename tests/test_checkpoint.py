@@ -1,0 +1,315 @@
+"""Checkpoints through the Trainer, on real ranks and against DDP."""
+
+import os
+import re
+import threading
+import zipfile
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import Callback, ModelCheckpoint
+from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
+from torch import nn
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.utils.data import DataLoader
+
+from lightning_yafsdp import YaFSDPStrategy
+from lightning_yafsdp.checkpoint import disk, save, sources
+from lightning_yafsdp.checkpoint.reader import Reader
+from ranks import rank, run_ranks, world_size
+
+DATA = Path(__file__).parent / "data"
+FORMATS = ("file", "distributed")
+PRIVATE_DISK = Path("/proc/self/cwd")  # The same path is another folder on each rank, as on nodes that share no disk.
+
+
+class Model(L.LightningModule):
+    """Tied, frozen, unused, scalar and four-dimensional weights and a buffer. All ranks train on the same batches."""
+
+    def __init__(self, seed=0, hidden=7, depth=3):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.embed = nn.Embedding(11, 5)
+        self.blocks = nn.Sequential(
+            *(nn.Sequential(nn.Linear(5, hidden), nn.Tanh(), nn.Linear(hidden, 5)) for _ in range(depth))
+        )
+        self.mixers = nn.ModuleList([nn.Conv2d(3, 3, (3, 5), padding="same")])
+        self.head = nn.Linear(5, 11, bias=False)
+        self.head.weight = self.embed.weight
+        self.blocks[1][0].requires_grad_(False)
+        self.unused = nn.Linear(2, 3)
+        self.scale = nn.Parameter(torch.rand(()) + 1)
+        self.register_buffer("seen", torch.tensor(seed))
+
+    def training_step(self, ids):
+        self.seen += 1
+        hidden = self.mixers[0](self.blocks(self.embed(ids))[:, :, None])[:, :, 0]
+        return nn.functional.cross_entropy((self.head(hidden) * self.scale).flatten(0, 1), ids.roll(1).flatten())
+
+    def train_dataloader(self):
+        return DataLoader(torch.arange(18).view(6, 3) % 11, batch_size=2)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), lr=0.01, eps=1e-3)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+
+def fit(module=None, epochs=1, *, ddp=False, options=None, ckpt_path=None, weights_only=None, **args):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = L.Trainer(
+        accelerator="cpu",
+        devices=dist.get_world_size() if dist.is_initialized() else world_size(),
+        strategy="ddp_find_unused_parameters_true" if ddp else YaFSDPStrategy(**options or {}),
+        max_epochs=epochs,
+        use_distributed_sampler=False,
+        enable_checkpointing=any(isinstance(callback, ModelCheckpoint) for callback in args.get("callbacks", ())),
+        **quiet | args,
+    )
+    trusting = {} if weights_only is None else {"weights_only": weights_only}
+    trainer.fit(module or Model(), ckpt_path=ckpt_path, **trusting)
+    return trainer
+
+
+def resumed(path, module=None, **args):
+    """The weights after a second epoch, of a model that starts with others."""
+    return fit(module or Model(seed=1), 2, ckpt_path=path, **args).lightning_module.state_dict()
+
+
+class AtEpochEnd(Callback):
+    def __init__(self, action):
+        self.action = action
+
+    def on_train_epoch_end(self, trainer, module):
+        self.action(trainer)
+
+
+def saving(path):
+    return [AtEpochEnd(lambda trainer: trainer.save_checkpoint(path))]
+
+
+def tensors(path):
+    saved = torch.load(path, weights_only=True)
+    return saved["state_dict"], saved["optimizer_states"][0]["state"], saved["global_step"]
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
+
+
+def enter_own_folder(parent):
+    folder = parent / f"node{rank()}"
+    folder.mkdir(exist_ok=True)
+    os.chdir(folder)
+
+
+def test_every_way_of_saving_has_ddps_contents_and_resumes_on_any_rank_count(tmp_path):
+    def first():
+        sources.BLOCK = 24  # Several blocks to a part.
+        fit(ddp=True).save_checkpoint(tmp_path / "ddp")
+        for format in FORMATS:
+            trainer = fit(options={"checkpoint_format": format})
+            trainer.save_checkpoint(tmp_path / format)
+        disk.takes_parallel_writes = lambda path: dist.get_rank() == 0
+        fit().save_checkpoint(tmp_path / "streamed")
+        straight = fit(epochs=2).lightning_module.state_dict()
+        for format in FORMATS:
+            assert_same(resumed(tmp_path / format), straight)
+        assert_close(resumed(tmp_path / "file", ddp=True), straight)
+        return straight
+
+    straight = run_ranks(first, 2)[0]
+    assert_close(tensors(tmp_path / "file"), tensors(tmp_path / "ddp"))
+    assert (tmp_path / "streamed").read_bytes() == (tmp_path / "file").read_bytes()
+    with zipfile.ZipFile(tmp_path / "file") as archive:
+        assert archive.testzip() is None
+    state = tensors(tmp_path / "file")[0]
+    assert state["head.weight"].data_ptr() == state["embed.weight"].data_ptr()
+    dcp_to_torch_save(tmp_path / "distributed", tmp_path / "converted")
+    assert_same(tensors(tmp_path / "converted")[0], state)
+
+    def second():
+        for name in (*FORMATS, "ddp", "converted"):
+            assert_close(resumed(tmp_path / name), straight)
+
+    run_ranks(second, 3)
+
+
+def test_shard_groups_take_turns_to_write_and_all_read(tmp_path):
+    def work():
+        for format in FORMATS:
+            options = {"shard_size": 2, "checkpoint_format": format}
+            fit(options=options).save_checkpoint(tmp_path / format)
+        straight = fit(epochs=2, ddp=True).lightning_module.state_dict()
+        for format in FORMATS:
+            assert_close(resumed(tmp_path / format, options={"shard_size": 2}), straight)
+
+    run_ranks(work, 4)
+    assert len(list((tmp_path / "distributed").glob("__[0-3]_*.distcp"))) == 4
+
+
+def test_checkpoints_of_the_first_release_still_resume():
+    def work():
+        return [resumed(DATA / f"{format}-0.1.ckpt") for format in FORMATS], resumed(DATA / "file-0.1.ckpt", ddp=True)
+
+    (ours, ddps), _ = run_ranks(work, 2)
+    assert_close(ours, [ddps, ddps])
+    assert ddps["seen"] == 6
+
+
+@pytest.mark.skipif(not PRIVATE_DISK.exists(), reason="needs /proc")
+def test_nodes_that_share_no_disk(tmp_path):
+    class Keeps(Callback):
+        """Reads on one rank, while rank 0 goes on to a barrier. Keeps another tensor beyond the load."""
+
+        def on_load_checkpoint(self, trainer, module, checkpoint):
+            state = checkpoint["state_dict"]
+            self.total = float(state["blocks.0.0.weight"].sum()) if trainer.global_rank == 1 else None
+            self.kept = state["blocks.2.0.weight"]
+            dist.barrier()
+
+    def work():
+        enter_own_folder(tmp_path)
+        straight = fit(epochs=2).lightning_module.state_dict()
+        for format in FORMATS:
+            if dist.get_rank() == 1:  # A namesake from another run.
+                torch.save({"state_dict": Model(seed=2).state_dict()}, format)
+            first = fit(options={"checkpoint_format": format}, callbacks=saving(PRIVATE_DISK / format))
+            saved, keeps = first.lightning_module.state_dict(), Keeps()
+            assert_same(resumed(PRIVATE_DISK / format, callbacks=[keeps]), straight)
+            assert_same(keeps.kept, saved["blocks.2.0.weight"])
+            assert keeps.total == (float(saved["blocks.0.0.weight"].sum()) if dist.get_rank() == 1 else None)
+        assert_same(first.strategy.load_checkpoint(PRIVATE_DISK / "file")["state_dict"], saved)
+        fit(callbacks=[ModelCheckpoint(save_last=True)], default_root_dir=os.getcwd())
+        assert_same(resumed("last", callbacks=[ModelCheckpoint()], default_root_dir=os.getcwd()), straight)
+        assert not [thread for thread in threading.enumerate() if thread.name == "yafsdp-relay"]
+
+    run_ranks(work, 3)
+    assert not os.listdir(tmp_path / "node2")
+
+
+def test_hooks_may_reorder_reshape_wrap_and_edit_tensors(tmp_path):
+    class Hooked(Model):
+        def on_save_checkpoint(self, checkpoint):
+            state = checkpoint["state_dict"]
+            weight = state["blocks.0.0.weight"]
+            checkpoint["state_dict"] = dict(sorted(state.items(), reverse=self.global_rank == 1))
+            del checkpoint["state_dict"]["blocks.2.0.weight"]
+            checkpoint["extra"] = [weight.t(), weight.flatten(), weight * 2, weight.bfloat16(), self.scale]
+            checkpoint["object"] = nn.ParameterList([self.blocks[2][0].weight])
+
+        def on_load_checkpoint(self, checkpoint):
+            checkpoint["state_dict"]["blocks.2.0.weight"] = checkpoint["object"][0].detach()
+            checkpoint["state_dict"]["blocks.0.2.weight"].mul_(0.5)
+            checkpoint["optimizer_states"][0]["state"][1]["exp_avg"].zero_()
+
+    def work():
+        results = []
+        for format, ddp in (("file", True), ("file", False), ("distributed", False)):
+            path = tmp_path / f"{format}-{ddp}"
+            options = None if ddp else {"checkpoint_format": format}
+            fit(Hooked(), ddp=ddp, options=options, callbacks=saving(path))
+            results.append(resumed(path, Hooked(seed=1), ddp=ddp, weights_only=False))
+        assert_close(results[1:], results[:1] * 2)
+
+    run_ranks(work, 2)
+    dcp_to_torch_save(tmp_path / "distributed-False", tmp_path / "converted")
+    ddps, *ours = (torch.load(tmp_path / name, weights_only=False) for name in ("file-True", "file-False", "converted"))
+    for saved in ours:
+        assert_close((saved["extra"], list(saved["object"])), (ddps["extra"], list(ddps["object"])))
+        assert type(saved["object"][0]) is nn.Parameter
+
+
+def test_a_users_checkpoint_io_gets_whole_plain_tensors(tmp_path):
+    class Own(TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, path, storage_options=None):
+            assert dist.get_rank() == 0
+            assert {type(tensor) for tensor in checkpoint["state_dict"].values()} == {torch.Tensor}
+            super().save_checkpoint(checkpoint | {"options": storage_options}, f"{path}.own")
+
+        def load_checkpoint(self, path, **options):
+            return super().load_checkpoint(f"{path}.own", **options)
+
+    def work():
+        trainer = fit(plugins=[Own()])
+        trainer.save_checkpoint(tmp_path / "a", storage_options="tag")
+        with pytest.raises(FileExistsError, match=r"a\.own/b"):
+            trainer.save_checkpoint(tmp_path / "a.own" / "b")
+        fit(plugins=[AsyncCheckpointIO()], callbacks=saving(tmp_path / "threaded"))
+        fit(ddp=True).save_checkpoint(tmp_path / "ddp")
+        assert_close(resumed(tmp_path / "a", plugins=[Own()]), resumed(tmp_path / "ddp", ddp=True))
+
+    run_ranks(work, 2)
+    assert torch.load(tmp_path / "a.own")["options"] == "tag"
+    assert_close([tensors(tmp_path / "a.own"), tensors(tmp_path / "threaded")], [tensors(tmp_path / "ddp")] * 2)
+
+
+def test_background_saves_hold_their_step_and_outlast_the_file_they_replace(tmp_path):
+    def work():
+        go, write, folder = threading.Event(), save.write, tmp_path / "kept"
+        save.write = lambda *args: (go.wait(60), write(*args))
+        go.set()
+
+        class Gate(Callback):
+            """Holds the saves of step 4 until step 6 is trained."""
+
+            def on_train_batch_end(self, trainer, *args):
+                if trainer.global_step == 3:
+                    trainer.strategy.load_checkpoint(folder / "step=2.ckpt")  # A load waits for saves.
+                    go.clear()
+                if trainer.global_step == 6:
+                    assert sorted(os.listdir(folder)) == ["last.ckpt", "step=2.ckpt"]
+                    dist.barrier()
+                    go.set()
+
+        def every(name):
+            return ModelCheckpoint(tmp_path / name, "{step}", every_n_train_steps=2, save_top_k=-1, mode="max")
+
+        newest = ModelCheckpoint(folder, "{step}", every_n_train_steps=2, save_last=True)
+        fit(epochs=2, options={"async_checkpoint": True}, callbacks=[Gate(), newest, every("all")])
+        assert_same(tensors(folder / "last.ckpt"), tensors(tmp_path / "all" / "step=6.ckpt"))
+        assert not [thread for thread in threading.enumerate() if thread.name == "yafsdp-checkpoint"]
+        fit(epochs=2, ddp=True, callbacks=[every("ddp")])
+
+        linking = ModelCheckpoint(tmp_path / "linked", every_n_train_steps=1, save_last="link")
+        linked = AtEpochEnd(lambda trainer: tensors(tmp_path / "linked" / "last.ckpt"))
+        save.write = lambda *args: (threading.Event().wait(0.2), write(*args))
+        fit(options={"async_checkpoint": True}, callbacks=[linking, linked])
+
+    run_ranks(work, 2)
+    assert sorted(os.listdir(tmp_path / "kept")) == ["last.ckpt", "step=6.ckpt"]
+    for name in ("step=2.ckpt", "step=4.ckpt", "step=6.ckpt"):
+        assert_close(tensors(tmp_path / "all" / name), tensors(tmp_path / "ddp" / name))
+
+
+@pytest.mark.skipif(not PRIVATE_DISK.exists(), reason="needs /proc")
+def test_ranks_read_only_their_ranges_and_need_little_memory(tmp_path):
+    def peak_growth(action):
+        def megabytes(field):
+            return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
+
+        Path("/proc/self/clear_refs").write_text("5")
+        before = megabytes("VmRSS")
+        action()
+        return megabytes("VmHWM") - before
+
+    def measure(trainer):
+        strategy, read, counts = trainer.strategy, Reader.read, []
+        Reader.read = lambda *args: (counts.append(len(args[-1])), read(*args))[1]
+        for path in (tmp_path / "shared.ckpt", PRIVATE_DISK / "own.ckpt"):
+            assert peak_growth(lambda path=path: trainer.save_checkpoint(path)) < 25
+            assert peak_growth(lambda path=path: strategy.load_model_state_dict(strategy.load_checkpoint(path))) < 25
+            if path.name == "shared.ckpt":
+                assert 0.45 < sum(counts) / (4 * sum(p.numel() for p in trainer.model.parameters())) < 0.55
+
+    def work():
+        enter_own_folder(tmp_path)
+        fit(Model(hidden=150_000, depth=16), limit_train_batches=1, callbacks=[AtEpochEnd(measure)])  # 105 MB
+
+    run_ranks(work, 2)
