@@ -17,7 +17,7 @@ from lightning_yafsdp.comm.streams import Wait
 from lightning_yafsdp.engine import notices
 from lightning_yafsdp.engine.state import Flat, Shards, Unit, Weight, allocate
 from lightning_yafsdp.plan.passes import Standing
-from lightning_yafsdp.tensor.private import storage_id, storage_users, version
+from lightning_yafsdp.tensor.private import detached_as, storage_id, storage_users, version
 
 
 class Window:
@@ -36,6 +36,14 @@ class Window:
     @property
     def is_viewed(self) -> bool:
         return storage_users(self.storage_id) > self._idle_users
+
+    def lend_as(self, cls: type) -> torch.Tensor:
+        """A new tensor here, without history, that shares the parameter's attributes."""
+        if type(self.tensor) is not torch.Tensor:  # A fake one, which needs its class and attributes.
+            return self.tensor.detach()
+        tensor = detached_as(cls, self.tensor)
+        tensor.__dict__ = self.weight.param.__dict__
+        return tensor
 
     def keep_changes(self) -> None:
         """Copy to the shard what the model wrote to the weight."""
@@ -81,6 +89,10 @@ class WeightBuffers:
         unit = self.shards.units[index]
         missing = tuple(flat.index for flat in unit.flats if not flat.present)
         return Standing(self._buffer_of[unit], tuple(flat.index for flat in unit.flats), missing)
+
+    def are_idle(self) -> bool:
+        """Whether a gather now would find both of the alternating buffers free."""
+        return not any(buffer.owner and self._viewed(buffer, buffer.owner) for buffer in self._shared)
 
     def gather(self, flat: Flat) -> None:
         """Start the gather. All ranks must."""

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from lightning_yafsdp.engine import saved
 from lightning_yafsdp.engine.backward import Backward
 from lightning_yafsdp.engine.state import Weight
 
@@ -19,7 +20,8 @@ def suits(weight: Weight) -> bool:
 def forward(module: torch.nn.Linear, weight: Weight, backward: Backward, input: torch.Tensor) -> torch.Tensor:
     lent = module.weight
     plain = type(input) is torch.Tensor and input.layout == torch.strided and not input.is_nested
-    if plain and lent.requires_grad and not torch.is_autocast_enabled(input.device.type):
+    # A checkpoint inside the layer runs this module again after the call, and the stock forward saves other tensors.
+    if plain and lent.requires_grad and not torch.is_autocast_enabled(input.device.type) and saved.hooks_are_ours():
         return _DirectLinear.apply(input, lent, module.bias, weight, backward)
     return F.linear(input, lent, module.bias)
 

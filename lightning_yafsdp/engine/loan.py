@@ -37,6 +37,9 @@ class Lent(torch.Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         return nn.Parameter(self.detach().clone(), self.requires_grad)
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__deepcopy__({}).__reduce_ex__(protocol)
+
 
 @dataclass(frozen=True, slots=True)
 class Lender:
@@ -115,13 +118,12 @@ class Loan:
                 table[key] = tensor
 
     def _view(self, windows: list[Window], cls: type) -> list[torch.Tensor]:
-        """New tensors on the windows, with their parameters' attributes, whose gradients go to those parameters."""
-        tensors = [private.detached_as(cls, window.tensor) for window in windows]
+        """New tensors on the windows, whose gradients go to their parameters."""
+        tensors = [window.lend_as(cls) for window in windows]
         groups: dict[Weight | None, tuple[list[Weight], list[torch.Tensor]]] = {}
         for window, tensor in zip(windows, tensors, strict=True):
             weight = window.weight
             self.windows[window.storage_id] = window
-            tensor.__dict__ = weight.param.__dict__
             if weight.param.requires_grad:
                 # A user's hook must not fire if the call leaves its weight unused, so that weight is linked alone.
                 group = groups.setdefault(weight if private.gradient_hooks(weight.param) else None, ([], []))

@@ -5,7 +5,7 @@ import logging
 log = logging.getLogger("lightning_yafsdp")
 
 OUTSIDE_CALL = (
-    "{name} is used outside a call of its layer, so it is gathered once more for each use. To get back on the fast "
+    "{name} is used outside a call of its layer, so each use copies or gathers it anew. To get back on the fast "
     "path, use it inside `layer(...)`, not through `layer.forward(...)` or another method, or choose `layers` so that "
     "one layer's call covers the use."
 )

@@ -52,14 +52,12 @@ class PeersInRun(Peers):
         in_model = self._lender.backward.phase() is not Phase.FORWARD or self.stage is Stage.MODEL
         name = self._name(piece)
         weight = self._shards.weights[name[0]] if name and piece.is_parameter else None
-        if weight and in_model and not weight.flat.is_lowered and (weight.flat.present or weight.flat.unit.is_resident):
-            if weight.flat.unit.is_resident:
-                self._schedule.use(weight.flat.unit, self._lender.backward.phase())
-            else:
-                self._notify.give(notices.OUTSIDE_CALL, weight.name)
-            self._lender.buffers.wait(weight.flat.unit)
-            return self._lender.buffers.window(weight).tensor.flatten().clone()
         self._explain(piece, weight, in_model)
+        # The model's reads recur, so where they can they join its pass, and are prefetched with it.
+        if weight and in_model and not weight.flat.is_lowered:
+            unit = weight.flat.unit
+            if unit.is_resident or unit.present or self._lender.buffers.are_idle():
+                return self._lender.open(weight).tensor.flatten().clone()
         if name is not None:
             return self._schedule.ask(Kind.ERRAND, f"reading {self._describe(name)}", ("fetch", name)).result
         return self._together(f"reading {_temporary(piece)}", optional, lambda: self._fetch(piece.local, piece))
@@ -106,7 +104,7 @@ class PeersInRun(Peers):
         return collective() if tally.unanimous else None
 
     def _explain(self, piece: Piece, weight: Weight | None, in_model: bool) -> None:
-        if weight is not None and self._note_exact_use(weight):
+        if weight is not None and (self._note_exact_use(weight) or (in_model and weight.flat.unit.is_resident)):
             return
         if weight is not None and weight.calls and weight.flat.is_lowered:
             self._notify.give(notices.OUTSIDE_AUTOCAST, piece.origin)

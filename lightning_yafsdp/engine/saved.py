@@ -66,6 +66,11 @@ class SavedTensors:
         return whole.as_strided(handle.size, handle.stride, handle.offset)
 
 
+def hooks_are_ours() -> bool:
+    hooks = private.enclosing_saved_tensor_hooks()
+    return hooks is not None and isinstance(getattr(hooks[0], "__self__", None), SavedTensors)
+
+
 def _modified(what: str) -> RuntimeError:
     return RuntimeError(
         f"one of the variables needed for gradient computation has been modified by an inplace operation: {what}"
