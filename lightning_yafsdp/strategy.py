@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -21,6 +22,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_yafsdp.checkpoint import fill
+from lightning_yafsdp.checkpoint.tree import leaves
 from lightning_yafsdp.checkpointing import Checkpointing, resume_as_rank_zero_does
 from lightning_yafsdp.comm.network import Network, temporary_team
 from lightning_yafsdp.comm.roll_call import roll_call
@@ -28,12 +30,13 @@ from lightning_yafsdp.comm.team import Team
 from lightning_yafsdp.comm.votes import Kind
 from lightning_yafsdp.engine.engine import Engine, Settings
 from lightning_yafsdp.engine.optimizers import shard_state
+from lightning_yafsdp.failure import NOT_IN_STEP, Failure, check_before_saving
 from lightning_yafsdp.launcher import Launcher
 from lightning_yafsdp.options import Options, refusing_unknown_options
 from lightning_yafsdp.plan import summary
 from lightning_yafsdp.plan.groups import ShardGroups
 from lightning_yafsdp.tensor import Sharded
-from lightning_yafsdp.trainer_hooks import TrainerHooks
+from lightning_yafsdp.trainer_hooks import TrainerHooks, is_interrupted
 
 log = logging.getLogger("lightning_yafsdp")
 
@@ -98,12 +101,19 @@ class YaFSDPStrategy(DDPStrategy):
         self._engine: Engine | None = None
         self._hooks: TrainerHooks | None = None
         self._buffers_are_due = False
-        self._failed_together: bool | None = None  # None until this rank fails
+        self._failure: Failure | None = None  # It lasts until the next run.
 
     @classmethod
     @override
     def register_strategies(cls, strategy_registry: Any) -> None:
         strategy_registry.register(cls.strategy_name, cls, description="Sharded training with YaFSDP", override=True)
+
+    @override
+    def __repr__(self) -> str:
+        # The other package's Trainer refuses this object, and quotes this in its error.
+        if DDPStrategy.__module__.startswith("pytorch_lightning"):
+            return f"<{type(self).__name__} for pytorch_lightning; for lightning, import it from lightning_yafsdp>"
+        return f"<{type(self).__name__} for lightning; for pytorch_lightning, import it from lightning_yafsdp.pl>"
 
     # Set-up and teardown
 
@@ -118,8 +128,8 @@ class YaFSDPStrategy(DDPStrategy):
     def setup_environment(self) -> None:
         if self.root_device.type not in ("cpu", "cuda"):
             raise ValueError(f'YaFSDP does not run on {self.root_device.type}. Use accelerator="cuda" or "cpu".')
+        self._failure = None
         super().setup_environment()
-        self._failed_together = None
         backend = self._get_process_group_backend()
         self._network = Network(self._groups(), device=self.root_device, backend=backend, timeout=self._options.timeout)
         if self.lightning_module is not None:
@@ -139,7 +149,9 @@ class YaFSDPStrategy(DDPStrategy):
         engine = self._engine or self._shard()
         engine.module_buffers.follow_rank_zero()
         self._buffers_are_due = trainer.state.fn == TrainerFn.FITTING
-        self._hooks = TrainerHooks(trainer, engine, after_batch=self._checkpointing.poll, in_step=self._is_in_step)
+        self._hooks = TrainerHooks(
+            trainer, engine, after_batch=self._checkpointing.poll, in_step=self._is_in_step, fail=self._fail
+        )
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
             self._summarize(engine)
@@ -153,15 +165,22 @@ class YaFSDPStrategy(DDPStrategy):
 
     @override
     def on_exception(self, exception: BaseException) -> None:
-        if self._network is not None:
-            self._network.watch.announce(exception)
-        self._failed_together = bool(self._failed_together)
+        self._fail(exception)
 
     @override
     def teardown(self) -> None:
         if self._network is not None:
-            self._end_run(self._network, failed=self._failed_together is not None)
-        super().teardown()
+            self._end_run(self._network)
+        if self._failure is not None:
+            self._failure.end()
+        # A module whose set-up failed may still be on the meta device, from where Lightning cannot move it.
+        module = self._lightning_module
+        if module is not None and any(tensor.is_meta for tensor in (*module.parameters(), *module.buffers())):
+            self._lightning_module = None
+        try:
+            super().teardown()
+        finally:
+            self._lightning_module = module
 
     def _groups(self) -> ShardGroups:
         asked = self._options.shard_size
@@ -199,23 +218,29 @@ class YaFSDPStrategy(DDPStrategy):
         if advice := summary.advice(engine.plan, engine.kept):
             rank_zero_warn(advice)
 
-    def _end_run(self, network: Network, *, failed: bool) -> None:
+    def _end_run(self, network: Network) -> None:
         """After an exception this may run on one rank alone, so it starts no collective then."""
+        failure = self._failure
+        if failure is None or failure.is_orderly:
+            with self._guarded("ending the run"):
+                self._meet("ending the run")
+                self._checkpointing.finish()
+                self._close_engine(may_unshard=failure is None)
+                self.barrier()  # A rank that closes its sockets may take unread data with it.
+        failed = failure is not None and not failure.is_orderly
         if failed:
             self._checkpointing.abandon()
-        else:
-            self._meet("ending the run")
-            self._checkpointing.finish()
+            self._close_engine(may_unshard=False)
+        self._network = None
+        network.close(failed=failed)
+
+    def _close_engine(self, *, may_unshard: bool) -> None:
         engine, hooks, self._engine, self._hooks = self._engine, self._hooks, None, None
         if hooks is not None:
             hooks.remove()
         if engine is not None:
             # Spawned ranks hand the weights back to their parent, so there they must be whole in any case.
-            engine.close(unshard=not failed and (engine.was_built_whole or self._options.start_method != "popen"))
-        if not failed:
-            super().barrier()  # A rank that closes its sockets may take unread data with it.
-        self._network = None
-        network.close(failed=failed)
+            engine.close(unshard=may_unshard and (engine.was_built_whole or self._options.start_method != "popen"))
 
     # Steps
 
@@ -288,51 +313,58 @@ class YaFSDPStrategy(DDPStrategy):
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
-        if self._network is None and dist.is_initialized() and self._failed_together is None:
+        if self._network is None and dist.is_initialized() and self._is_in_step():
             roll_call("at a barrier", self._options.timeout.total_seconds())
-        elif self._meet("at a barrier"):
-            super().barrier(*args, **kwargs)
+        self._collective("at a barrier", partial(super().barrier, *args, **kwargs), alone=None)
 
     @override
     def broadcast(self, obj: T, src: int = 0) -> T:
-        return super().broadcast(obj, src) if self._meet("calling broadcast") else obj
+        return self._collective("calling broadcast", partial(super().broadcast, obj, src), alone=obj)
 
     @override
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        if not isinstance(tensor, Tensor) or not self._meet(
-            "calling reduce, as `self.log(sync_dist=True)` does", group
-        ):
+        if not isinstance(tensor, Tensor):
             return tensor
-        return super().reduce(tensor, group, reduce_op)
+        label = "calling reduce, as `self.log(sync_dist=True)` does"
+        return self._collective(label, partial(super().reduce, tensor, group, reduce_op), alone=tensor, group=group)
 
     @override
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         tensor = tensor.whole() if isinstance(tensor, Sharded) else tensor
-        return (
-            super().all_gather(tensor, group, sync_grads) if self._meet("calling all_gather", group) else tensor[None]
-        )
+        gather = partial(super().all_gather, tensor, group, sync_grads)
+        return self._collective("calling all_gather", gather, alone=tensor[None], group=group)
 
-    def _meet(self, label: str, group: Any = None) -> bool:
-        """False if the other ranks will not come, because this one has failed alone."""
-        if not self._is_in_step():
-            return False
-        if self._engine is not None and self._failed_together is None:
+    def _collective(self, label: str, run: Callable[[], T], *, alone: T, group: Any = None) -> T:
+        """`alone` is the result if the other ranks will not come. See Note [Saving after an exception]."""
+        if self._is_in_step():
+            with self._guarded("a collective"):
+                self._meet(label, group)
+                return run()
+        return alone
+
+    def _meet(self, label: str, group: Any = None) -> None:
+        if self._engine is not None and (self._failure is None or self._failure.is_orderly):
             everyone = group is None or group is dist.group.WORLD
             self._engine.drain(Kind.MEETING if everyone else Kind.LOOP_END, label)
-        return True
+
+    # Failures
+
+    def _fail(self, error: BaseException | None, orderly: bool = False) -> None:
+        if self._failure is None:
+            step = self.lightning_module.global_step if self.lightning_module is not None else 0
+            watch = self._network.watch if self._network else None
+            self._failure = Failure(watch, self._engine.updates if self._engine else None, step, orderly=orderly)
+        if self._network is not None and not self._failure.is_orderly:
+            self._network.watch.announce(error)
 
     def _is_in_step(self) -> bool:
-        """Callbacks hear of an exception before the strategy does, and may try to save. That is safe only if all ranks
-        have stopped with the same weights."""
-        if self._network is None or self.lightning_module is None:
-            return True
-        trainer = self.lightning_module.trainer
-        if trainer.interrupted and self._failed_together is None:
-            watch, updates = self._network.watch, self._engine.updates if self._engine else None
-            watch.announce(sys.exception())
-            state = f"step {trainer.global_step}, update {updates and updates.completed}"
-            self._failed_together = watch.all_failed_at(None if updates and updates.was_cut_short else state)
-        return self._failed_together is not False
+        module = self.lightning_module
+        if self._failure is None and module is not None and is_interrupted(module):
+            self._fail(sys.exception())
+        return self._failure is None or self._failure.allows_collectives()
+
+    def _guarded(self, what: str) -> AbstractContextManager[None]:
+        return nullcontext() if self._failure is None else self._failure.staying_visible(what)
 
     # Checkpoints
 
@@ -348,18 +380,14 @@ class YaFSDPStrategy(DDPStrategy):
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: _PATH, storage_options: Any = None) -> None:
         if not self._is_in_step():
-            log.warning(
-                "%s is not saved: the ranks did not all stop at the same step, and each has only its shard.", filepath
-            )
-            return
-        try:
-            self._checkpointing.save(checkpoint, filepath, storage_options, self._custom_io())
-            if self.lightning_module is not None:
-                self._checkpointing.settle(self.lightning_module.trainer)
-        except Exception:
-            if not self._failed_together:
-                raise
-            log.exception("%s is not saved.", filepath)  # The exception that ends the run stays the visible one.
+            log.warning("%s is not saved: %s.", filepath, NOT_IN_STEP)
+        elif not dist.is_initialized() and not any(isinstance(leaf, Sharded) for _, leaf in leaves(checkpoint)):
+            super().save_checkpoint(checkpoint, filepath, storage_options)  # as in the parent of spawned ranks
+        else:
+            with self._guarded(f"saving {filepath}"):
+                self._checkpointing.save(checkpoint, filepath, storage_options, self._custom_io())
+                if self.lightning_module is not None:
+                    self._checkpointing.settle(self.lightning_module.trainer)
 
     @override
     def remove_checkpoint(self, filepath: _PATH) -> None:
@@ -386,9 +414,14 @@ class YaFSDPStrategy(DDPStrategy):
     def _custom_io(self) -> CheckpointIO | None:
         return self.checkpoint_io if self._users_checkpoint_io is not None else None
 
-    def _team(self, purpose: str) -> AbstractContextManager[Team]:
+    @contextmanager
+    def _team(self, purpose: str) -> Iterator[Team]:
         label = f"calling {purpose}"
-        if self._network is None:
-            return temporary_team(label, self._groups(), self._options.timeout)
-        self._meet(label)
-        return nullcontext(self._network.team)
+        if self._network is not None:
+            self._meet(label)
+            yield self._network.team
+            return
+        with temporary_team(label, self._groups(), self._options.timeout) as team:
+            if purpose == "save_checkpoint":
+                check_before_saving(self._failure, team)
+            yield team

@@ -2,13 +2,15 @@
 
 import functools
 import logging
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torchmetrics
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins.precision import MixedPrecision, Precision
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_yafsdp.comm.votes import Kind
 from lightning_yafsdp.engine.engine import Engine
@@ -18,16 +20,33 @@ log = logging.getLogger("lightning_yafsdp")
 SIGTERM, REQUEUE = 1, 2
 
 
+def is_interrupted(module: LightningModule) -> bool:
+    """Whether an exception has ended the module's run. The public `module.trainer` raises if there is no Trainer."""
+    return module._trainer is not None and module._trainer.interrupted
+
+
 class TrainerHooks:
     """In force from a run's set-up to its teardown."""
 
     def __init__(
-        self, trainer: Trainer, engine: Engine, *, after_batch: Callable[[], None], in_step: Callable[[], bool]
-    ):
-        """`in_step` is false once this rank has failed alone."""
-        self._trainer, self._engine, self._after_batch, self._in_step = trainer, engine, after_batch, in_step
-        self._requeue: Callable[[], None] | None = None
+        self,
+        trainer: Trainer,
+        engine: Engine,
+        *,
+        after_batch: Callable[[], None],
+        in_step: Callable[[], bool],
+        fail: Callable[[BaseException, bool], None],
+    ) -> None:
+        """`in_step` is false once this rank has failed alone. `fail` is told of the exception that ends the loop, and
+        whether all ranks agreed to stop."""
+        self._trainer, self._engine = trainer, engine
+        self._after_batch, self._in_step, self._fail = after_batch, in_step, fail
+        self._has_requeued = False
         self._undo = ExitStack()
+        # Here the other ranks hear of an exception before any callback does, and under spawn, where none does.
+        self._wrap(trainer, "_run_stage", self._run_stage)
+        for callback in trainer.checkpoint_callbacks:
+            self._wrap(callback, "_link_checkpoint", self._link_if_saved)
         epoch_loop, signals = trainer.fit_loop.epoch_loop, trainer._signal_connector
         # Ranks meet after each training batch, and learn there of signals. Lightning's own broadcast for that would
         # make the host wait for the device, and hide the rank from those that need it.
@@ -35,11 +54,10 @@ class TrainerHooks:
         self._wrap(epoch_loop, "_broadcast_sigterm_tensor", lambda _: None)
         self._wrap(signals, "_sigterm_notifier_fn", self._note_sigterm)
         self._wrap(signals, "_slurm_sigusr_handler_fn", self._note_requeue)
-        self._requeue = functools.partial(type(signals)._slurm_sigusr_handler_fn, signals, 0, None)  # type: ignore[arg-type]
         # Metrics are synchronized before the epoch-end hooks, and by raw collectives.
         for loop in (epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
-            self._wrap(loop, "_store_dataloader_outputs", self._end_loop)
-        self._wrap(trainer.predict_loop, "_on_predict_epoch_end", self._end_loop)
+            self._wrap(loop, "_store_dataloader_outputs", self._end_evaluation)
+        self._wrap(trainer.predict_loop, "_on_predict_epoch_end", self._end_prediction)
         self._undo.enter_context(self._draining_before_metric_sync())
         plugin = trainer.precision_plugin
         if type(plugin) is MixedPrecision and plugin.scaler is None:
@@ -51,11 +69,17 @@ class TrainerHooks:
     def remove(self) -> None:
         self._undo.close()
 
-    def act_on_signals(self) -> None:
-        """Call only where all ranks have just voted and are between steps."""
-        schedule = self._engine.schedule
-        if schedule.agreed_signals & SIGTERM:
-            self._trainer._signal_connector.received_sigterm = True
+    def act_on_signals(self) -> bool:
+        """Call only where all ranks have just voted and are between steps. True if that took a collective."""
+        agreed, signals = self._engine.schedule.agreed_signals, self._trainer._signal_connector
+        if agreed & SIGTERM:
+            signals.received_sigterm = True
+        if not agreed & REQUEUE or self._has_requeued:
+            return False
+        self._has_requeued = True
+        number = self._trainer.strategy.cluster_environment.requeue_signal  # type: ignore[attr-defined]
+        type(signals)._slurm_sigusr_handler_fn(signals, number, None)  # type: ignore[arg-type]
+        return True
 
     def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         if hasattr(owner, name):
@@ -63,6 +87,22 @@ class TrainerHooks:
             vars(owner)[name] = functools.partial(wrapper, getattr(owner, name))
             self._undo.callback(vars(owner).update, before)
             self._undo.callback(vars(owner).pop, name)
+
+    def _run_stage(self, run: Callable[[], Any]) -> Any:
+        try:
+            return run()
+        except BaseException as error:
+            orderly = isinstance(error, SIGTERMException) and self._trainer.received_sigterm
+            if orderly:
+                # Lightning would exit with 0, and a scheduler would take the job for done.
+                error.code = 128 + signal.SIGTERM  # type: ignore[attr-defined]
+                self._engine.drain(Kind.MEETING, "stopping after SIGTERM")
+            self._fail(error, orderly)
+            raise
+
+    def _link_if_saved(self, link: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if self._in_step():  # Else last.ckpt would leave a good checkpoint for one that was never written.
+            link(*args, **kwargs)
 
     def _advance(self, advance: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         try:
@@ -73,14 +113,21 @@ class TrainerHooks:
         self._engine.end_training_batch(more_to_come=not self._trainer.fit_loop.epoch_loop.done)
         self._after_batch()
         self.act_on_signals()
-        schedule = self._engine.schedule
-        if schedule.agreed_signals & REQUEUE and self._requeue is not None:
-            requeue, self._requeue = self._requeue, None
-            requeue()
 
-    def _end_loop(self, method: Callable[[], Any]) -> Any:
-        self._engine.drain(Kind.LOOP_END, "ending an evaluation loop")
+    def _end_evaluation(self, method: Callable[[], Any]) -> Any:
+        self._end_loop()
+        if self._trainer.received_sigterm:  # Ranks that had batches left have raised it already.
+            raise SIGTERMException
         return method()
+
+    def _end_prediction(self, method: Callable[[], Any]) -> Any:
+        self._end_loop()
+        return method()
+
+    def _end_loop(self) -> None:
+        self._engine.drain(Kind.LOOP_END, "ending an evaluation loop")
+        if self.act_on_signals():
+            self._end_loop()  # The others may have batches left.
 
     def _note_sigterm(self, _: Any, *__: Any) -> None:
         log.info("Rank %d received SIGTERM. All ranks stop after this batch.", self._trainer.global_rank)

@@ -1,6 +1,13 @@
 """The two ways in which a run ends because of other ranks."""
 
+import re
+
+import torch.distributed as dist
+
 SEE_DOCS = "See docs/troubleshooting.md."
+
+# Gloo raises plain RuntimeErrors. Most begin with the path of its source file.
+_BACKEND_WORDS = re.compile(r"gloo/|pair closure|NCCL")
 
 
 class RanksDisagreeError(RuntimeError):
@@ -18,3 +25,12 @@ class RanksDisagreeError(RuntimeError):
 
 class RankLostError(RuntimeError):
     """Another rank raised, died, froze or never came."""
+
+
+def is_from_backend(error: BaseException | None) -> bool:
+    """Whether a collective failed or timed out, and nothing has explained that yet."""
+    if not isinstance(error, RuntimeError) or isinstance(error, RankLostError):
+        return False
+    return (
+        isinstance(error, dist.DistError) or bool(_BACKEND_WORDS.search(str(error))) or is_from_backend(error.__cause__)
+    )

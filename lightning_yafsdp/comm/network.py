@@ -1,6 +1,7 @@
 """The process groups, streams and threads of one run."""
 
 import contextlib
+import uuid
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -11,7 +12,7 @@ import torch.distributed as dist
 from lightning_yafsdp.comm import cuda
 from lightning_yafsdp.comm.collectives import Collectives, DirectCollectives, NativeCollectives, as_bytes
 from lightning_yafsdp.comm.errors import SEE_DOCS
-from lightning_yafsdp.comm.roll_call import report_exit, roll_call
+from lightning_yafsdp.comm.roll_call import open_roll, roll_call
 from lightning_yafsdp.comm.streams import CollectiveError, Job, Streams, ThreadStreams, Wait
 from lightning_yafsdp.comm.team import Team
 from lightning_yafsdp.comm.votes import GlooVotes, Tally, Votes
@@ -54,16 +55,18 @@ class Network:
         self.votes = make_votes(voting)
         self.collectives = collectives_for(backend, device)(sharing, replicating)
         self.streams = make_streams(device)
-        store = voting.get_group_store()
+        store: Any = voting.get_group_store()
+        # The store may outlive a job that torchrun restarts, and still hold the reason why that job ended.
+        run = "" if backend == "fake" else self.team.broadcast(uuid.uuid4().hex)
         self.watch = Watch(
-            dist.PrefixStore("watch", store if backend == "fake" else store.clone()),
+            dist.PrefixStore(f"watch/{run}", store if backend == "fake" else store.clone()),
             rank=self.rank,
             size=groups.world_size,
             timeout=timeout.total_seconds(),
             unfinished=self.streams.unfinished,
             cut=self._cut,
         )
-        report_exit()
+        open_roll(run)
         # NCCL connects at a communicator's first use, which blocks the host. That must not fall inside a step.
         self.broadcast(torch.zeros(1, device=device), "the first collective")
 
@@ -100,7 +103,7 @@ class Network:
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            if self.groups.world_size == 1:
+            if not self.watch.is_to_blame_for(error):
                 raise
             raise self.watch.explain(str(error) if isinstance(error, CollectiveError) else label) from error
         finally:

@@ -1,31 +1,28 @@
-"""Tell all ranks when one fails, and find out which one is missing when a collective does not end.
+"""End this rank when another fails, and say why. A thread does that, so it works while the main one is stuck."""
 
-It talks through the rendezvous store, on a thread of its own, so it works while the main thread is stuck.
-"""
-
-import contextlib
 import os
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
-from lightning_yafsdp.comm.errors import SEE_DOCS, RankLostError
+from lightning_yafsdp.comm.board import ANSWER_SECONDS, Board, within
+from lightning_yafsdp.comm.errors import SEE_DOCS, RankLostError, is_from_backend
+from lightning_yafsdp.comm.interrupts import Interrupts
 from lightning_yafsdp.comm.streams import Job
 
-T = TypeVar("T")
+TICK_SECONDS = 0.25
+OWN_ERROR_SECONDS = 1.0  # for a rank to run into the same error by itself, before the schedule's groups are cut
+NOTICE_SECONDS = 7.0  # for it to reach one of those groups, before all others are cut too
+EXIT_SECONDS = 4.0  # for it to reach any group, before the process is ended
 
-ANSWER_SECONDS = 3.0  # for live ranks to report
-OWN_ERROR_SECONDS = 1.0  # for a rank to run into the same error by itself, before its collectives are cut
-EXIT_SECONDS = 10.0  # for the main thread to notice that they were, before the process is ended
-_TORCH = str(Path(torch.__file__).parent)
+_TORCH = str(Path(torch.__file__).parent) + os.sep
+_COLLECTIVES = str(Path(dist.__file__).parent)
 
 
 class Watch:
@@ -39,141 +36,114 @@ class Watch:
         unfinished: Callable[[], Job | None],
         cut: Callable[[bool], None],
     ) -> None:
-        """`cut(everything)` makes this rank's pending collectives fail: ours, or those of the default group too."""
+        """`cut(everything)` makes this rank's pending collectives fail: the schedule's, or those of all groups."""
         self.position = "during set-up"
         self.waiting_for: str | None = None
-        self._store, self._rank, self._size, self._timeout = store, rank, size, timeout
-        self._unfinished, self._cut = unfinished, cut
-        self._interval = max(0.25, size / 2000)  # The store serves all ranks.
-        self._failed = False
-        self._absent = 0
+        self._rank, self._timeout, self._unfinished, self._cut = rank, timeout, unfinished, cut
+        self._groups_are_broken = False  # those outside the schedule
         self._main = threading.get_ident()
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="yafsdp-watch", daemon=True)
+        self._board: Board | None = None
         if size > 1:
+            self._board = Board(store, rank=rank, size=size, timeout=timeout, report=self._report)
+            self._interrupts = Interrupts()
             self._thread.start()
+
+    def is_to_blame_for(self, error: RuntimeError) -> bool:
+        """Whether another rank may have caused an error that came out of a collective."""
+        return self._board is not None and (self._board.cause is not None or is_from_backend(error))
 
     def explain(self, waiting_for: str) -> RankLostError:
         """The error for a collective that failed or timed out."""
+        assert self._board is not None
         self.waiting_for = waiting_for
-        cause = _within(3 * ANSWER_SECONDS, self._find_cause)
-        if cause is None:
-            self._absent = self._size
-            cause = "Rank 0 died or froze, or its node did: the rendezvous store there does not answer."
-        return RankLostError(f"{cause} Rank {self._rank} was waiting for {waiting_for}, {self.position}. {SEE_DOCS}")
+        cause = self._board.inquire()
+        return RankLostError(f"{cause}\nRank {self._rank} was waiting for {waiting_for}, {self.position}. {SEE_DOCS}")
 
     def announce(self, error: BaseException | None) -> None:
-        """Tell the others that this rank has failed, and stay until they know, since it may host the store."""
-        if self._failed or self._size == 1:
+        """Tell the others that this rank has failed. It is on its way out, so it needs no more watching."""
+        if self._board is None or self._stop.is_set():
             return
-        self._failed = True
-        summary = traceback.format_exception_only(error)[-1].strip()[:1000] if error else "an exception"
-
-        def tell() -> None:
-            self._store.compare_set("cause", "", f"Rank {self._rank} stopped {self.position} with: {summary}\n")
-            self._store.add("failed", 1)
-            _until(lambda: self._store.add("failed", 0) + self._absent >= self._size, ANSWER_SECONDS)
-
-        _within(ANSWER_SECONDS + 1, tell)
+        self._stop.set()
+        stack = traceback.extract_tb(error.__traceback__) if error else []
+        if error and is_from_backend(error):  # The collective was the user's, Lightning's or a checkpoint's.
+            self._groups_are_broken = True
+            error.add_note(str(self.explain(_describe(stack))))
+        summary = f"{type(error).__name__}: {error}".removesuffix(": ")[:1000]
+        self._board.post(f"Rank {self._rank} stopped {self.position}, in {_describe(stack)}, with {summary}")
 
     def all_failed_at(self, state: str | None) -> bool:
-        """After `announce`: whether every rank failed too, in the same known state. All get the same answer."""
-
-        def decide() -> bool:
-            if state is not None and self._store.compare_set("state", "", state).decode() == state:
-                self._store.add("alike", 1)
-            else:
-                self._store.compare_set("verdict", "", "no")
-            alike = lambda: self._store.add("alike", 0) >= self._size  # noqa: E731
-            _until(lambda: self._absent > 0 or alike() or self._store.check(["verdict"]), 2 * ANSWER_SECONDS)
-            return self._store.compare_set("verdict", "", "yes" if alike() else "no") == b"yes"
-
-        return state is not None if self._size == 1 else bool(_within(3 * ANSWER_SECONDS, decide))
+        """After `announce`: whether every rank failed too, in the same known state, and all can still talk."""
+        if self._board is None:
+            return state is not None
+        return self._board.all_stopped_at(None if self._groups_are_broken else state)
 
     def close(self) -> None:
         self._stop.set()
-        if self._thread.is_alive():
-            self._thread.join(timeout=1)
+        if self._board is not None:
+            self._thread.join()
+            self._board.close()
+            self._interrupts.close()
+            self._board = None
 
-    def _find_cause(self) -> str:
-        if not self._store.check(["cause"]):
-            self._store.set("inquiry", "")
-            self._report()
-            keys = [f"report/{rank}" for rank in range(self._size)]
-            _until(lambda: self._store.check(keys) or self._store.check(["cause"]), ANSWER_SECONDS + self._interval)
-            if not self._store.check(["cause"]):
-                reports = {rank: self._store.get(k).decode() for rank, k in enumerate(keys) if self._store.check([k])}
-                self._store.set("absent", str(self._size - len(reports)))
-                self._store.compare_set("cause", "", self._describe(reports))
-        self._absent = int(self._store.get("absent")) if self._store.check(["absent"]) else 0
-        return self._store.get("cause").decode()
+    def _report(self) -> str:
+        doing = f"waiting for {self.waiting_for}" if self.waiting_for else f"busy in {_describe(self._main_stack())}"
+        return f"{doing}, {self.position}"
 
-    def _describe(self, reports: dict[int, str]) -> str:
-        silent = [rank for rank in range(self._size) if rank not in reports]
-        if silent:
-            return f"No answer from {_name(silent)}: it died or froze."
-        groups: dict[str, list[int]] = {}
-        for rank, report in reports.items():
-            groups.setdefault(report, []).append(rank)
-        doing = "; ".join(f"{_name(ranks)}: {report}" for report, ranks in list(groups.items())[:8])
-        return f"All ranks are alive, but did not meet within timeout={self._timeout:g} s ({doing})."
-
-    def _report(self) -> None:
-        doing = f"waiting for {self.waiting_for}" if self.waiting_for else self._whereabouts()
-        self._store.set(f"report/{self._rank}", f"{doing}, {self.position}")
-
-    def _whereabouts(self) -> str:
+    def _main_stack(self) -> list[traceback.FrameSummary]:
+        """Without reading source files, which takes long while the main thread is busy."""
         frame = sys._current_frames().get(self._main)
-        stack = traceback.extract_stack(frame)
-        caller = next((entry for entry in reversed(stack) if not entry.filename.startswith(_TORCH)), stack[-1])
-        return f"busy in {stack[-1].name}, reached from {caller.filename}:{caller.lineno}"
+        places = [(inner.f_code, line) for inner, line in traceback.walk_stack(frame)] if frame else []
+        return [traceback.FrameSummary(code.co_filename, line, code.co_name, line="") for code, line in places[::-1]]
+
+    def _is_in_foreign_collective(self) -> bool:
+        return any(entry.filename.startswith(_COLLECTIVES) for entry in self._main_stack()[-1:])
 
     def _watch(self) -> None:
+        board = self._board
+        assert board is not None
         stuck: Job | None = None
         since = time.monotonic()
-        with contextlib.suppress(RuntimeError):  # Without the store, the next collective fails and explains.
-            while not self._stop.wait(self._interval) and not self._failed:
-                if (job := self._unfinished()) is not stuck:
-                    stuck, since = job, time.monotonic()
-                if self._store.check(["inquiry"]):
-                    self._report()
-                if stuck and time.monotonic() - since > self._timeout:
-                    return self._end(self.explain(stuck.label))
-                if self._store.check(["cause"]):
-                    return self._end(RankLostError(self._store.get("cause").decode()))
-
-    def _end(self, error: RankLostError) -> None:
-        """Get the main thread to raise, by ever harder means."""
-        for seconds, everything in ((OWN_ERROR_SECONDS, False), (ANSWER_SECONDS, True)):
-            if self._stop.wait(seconds) or self._failed:
+        while board.cause is None:
+            if self._stop.wait(TICK_SECONDS):
                 return
-            if everything:  # What the main thread raises next will not name the cause.
-                print(f"RankLostError: {error}", file=sys.stderr, flush=True)
-            _within(ANSWER_SECONDS, partial(self._cut, everything))
-        if not self._stop.wait(EXIT_SECONDS) and not self._failed:
+            if (job := self._unfinished()) is not stuck:
+                stuck, since = job, time.monotonic()
+            if stuck and time.monotonic() - since > self._timeout:
+                self.explain(stuck.label)
+            if self._interrupts.arrived() and self._stays_in_a_collective():
+                board.post(f"Rank {self._rank} stopped {self.position}, with KeyboardInterrupt")
+        self._end(board.cause)
+
+    def _stays_in_a_collective(self) -> bool:
+        before = self._main_stack()
+        is_waiting = self.waiting_for is not None or self._is_in_foreign_collective()
+        return is_waiting and not self._stop.wait(OWN_ERROR_SECONDS) and self._main_stack() == before
+
+    def _end(self, cause: str) -> None:
+        """Get the main thread to raise, by ever harder means."""
+        if self._stop.wait(OWN_ERROR_SECONDS):
+            return
+        within(ANSWER_SECONDS, lambda: self._cut(False))
+        # The default group serves the process's next Trainer, so it is spared if it can be.
+        deadline = time.monotonic() + NOTICE_SECONDS
+        while not self._stop.wait(OWN_ERROR_SECONDS):
+            if self._is_in_foreign_collective() or time.monotonic() > deadline:
+                break
+        else:
+            return
+        self._groups_are_broken = True
+        within(ANSWER_SECONDS, lambda: self._cut(True))
+        if not self._stop.wait(EXIT_SECONDS):
+            print(f"RankLostError: {cause}\nRank {self._rank} was {self._report()}. {SEE_DOCS}", file=sys.stderr)
+            sys.stderr.flush()
             os._exit(1)
 
 
-def _name(ranks: list[int]) -> str:
-    named = ", ".join(f"rank {rank}" for rank in ranks[:8])
-    return named if len(ranks) <= 8 else f"{named} and {len(ranks) - 8} more"
-
-
-def _until(condition: Callable[[], bool], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.02)
-
-
-def _within(seconds: float, call: Callable[[], T]) -> T | None:
-    """The result, or None if the call fails or takes too long, as it does when the store's host is gone or frozen."""
-    results: list[T] = []
-
-    def attempt() -> None:
-        with contextlib.suppress(RuntimeError):
-            results.append(call())
-
-    thread = threading.Thread(target=attempt, name="yafsdp-store", daemon=True)
-    thread.start()
-    thread.join(seconds)
-    return results[0] if results else None
+def _describe(stack: list[traceback.FrameSummary]) -> str:
+    """The innermost function, and the line outside torch that led to it."""
+    if not stack:
+        return "an unknown place"
+    caller = next((entry for entry in reversed(stack) if not entry.filename.startswith(_TORCH)), stack[-1])
+    return f"{stack[-1].name} ({caller.filename}:{caller.lineno})"
