@@ -15,16 +15,16 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch.distributed as dist
-from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.types import RunMode
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from lightning.pytorch.utilities import rank_zero_warn
-from omegaconf import DictConfig, OmegaConf
 from typing_extensions import override
+
+# Hydra and OmegaConf are imported only inside a job, so that the package also works where they are absent.
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
 
 _RANK_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "LOCAL_RANK", "WORLD_SIZE", "OMP_NUM_THREADS")
 _CONFIG_FLAGS = (("--config-path", "-cp"), ("--config-name", "-cn"), ("--config-dir", "-cd"), ("--experimental-rerun",))
@@ -118,8 +118,13 @@ class Launcher(_SubprocessScriptLauncher):
             )
 
 
-def _hydra_job() -> DictConfig | None:
+def _hydra_job() -> "DictConfig | None":
     """Return Hydra's own config while `hydra.main` runs a job. The compose API has no job and no output folder."""
+    if sys.modules.get("hydra") is None:
+        return None
+    from hydra.core.hydra_config import HydraConfig
+    from omegaconf import OmegaConf
+
     if not HydraConfig.initialized():
         return None
     config: Any = HydraConfig.get()
@@ -128,13 +133,15 @@ def _hydra_job() -> DictConfig | None:
 
 def _sweep_job_number() -> int | None:
     job = _hydra_job()
-    return job.job.num if job is not None and job.mode == RunMode.MULTIRUN else None
+    return job.job.num if job is not None and job.mode and job.mode.name == "MULTIRUN" else None
 
 
-def _command(job: DictConfig, local_rank: int) -> list[str]:
+def _command(job: "DictConfig", local_rank: int) -> list[str]:
     """Return the command line that runs `job`, and only it, as another rank."""
+    from omegaconf import OmegaConf
+
     settings = {"mode": "RUN", "run.dir": _quoted(job.runtime.output_dir), "output_subdir": "null"}
-    if job.mode == RunMode.MULTIRUN:
+    if _sweep_job_number() is not None:
         settings |= {"job.num": job.job.num} | {
             key: _quoted(OmegaConf.select(job, key)) for key in ("job.id", "sweep.dir", "sweep.subdir")
         }
@@ -159,4 +166,6 @@ def _config_flags() -> list[str]:
 
 
 def _quoted(value: object) -> str:
+    from hydra.core.override_parser.types import Quote, QuotedString
+
     return QuotedString(text=str(value), quote=Quote.double).with_quotes()

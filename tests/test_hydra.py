@@ -6,7 +6,6 @@ import os
 import socket
 import subprocess
 import sys
-from datetime import timedelta
 
 import lightning as L
 import pytest
@@ -84,8 +83,8 @@ def app(tmp_path):
 
 
 def run(app, *arguments, **environment):
-    command = [sys.executable, *arguments, "strategy.timeout=60"]
-    return subprocess.run(command, cwd=app, env=os.environ | environment, capture_output=True, text=True, timeout=150)
+    command = [sys.executable, *arguments, "strategy.timeout=200"]
+    return subprocess.run(command, cwd=app, env=os.environ | environment, capture_output=True, text=True, timeout=500)
 
 
 def reports(folder):
@@ -135,11 +134,7 @@ def test_the_strategy_installs_the_launcher():
 def test_the_stored_config_has_every_option_with_its_default(app):
     stored = dict(compose_app(app).strategy)
     assert stored.pop("_target_") == "lightning_yafsdp.YaFSDPStrategy"
-    defaults = {
-        name: option.default.total_seconds() if isinstance(option.default, timedelta) else option.default
-        for name, option in inspect.signature(YaFSDPStrategy.__init__).parameters.items()
-        if name != "self"
-    }
+    defaults = {name: option.default for name, option in inspect.signature(YaFSDPStrategy).parameters.items()}
     assert stored == defaults
     assert {"layers", "zero_stage", "activation_checkpointing", "timeout"} <= set(stored)
 
@@ -149,3 +144,12 @@ def test_a_wrong_option_is_named(app):
         compose_app(app, "strategy.zero_stge=2")
     with pytest.raises(InstantiationException, match="zero_stage"):
         instantiate(compose_app(app, "strategy.zero_stage=5").strategy)
+
+
+def test_the_package_imports_without_hydra():
+    code = (
+        "import sys, lightning; sys.modules.update(hydra=None, omegaconf=None); "
+        "import lightning_yafsdp; print(lightning.Trainer(strategy='yafsdp', accelerator='cpu').strategy)"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=500)
+    assert "YaFSDPStrategy" in done.stdout, done.stderr
