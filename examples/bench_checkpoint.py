@@ -29,11 +29,11 @@ from lightning_yafsdp import YaFSDPStrategy
 from memory import PeakMemory
 
 LAYERS = 24
-CONTENDERS: dict[str, Callable[[], Strategy]] = {
-    "fsdp2": lambda: ModelParallelStrategy(data_parallel_size="auto", tensor_parallel_size=1),
-    "file": lambda: YaFSDPStrategy(),
-    "distributed": lambda: YaFSDPStrategy(checkpoint_format="distributed"),
-    "async": lambda: YaFSDPStrategy(async_checkpoint=True),
+CONTENDERS: dict[str, Callable[[int], Strategy]] = {
+    "fsdp2": lambda ranks: ModelParallelStrategy(data_parallel_size=ranks, tensor_parallel_size=1),
+    "file": lambda ranks: YaFSDPStrategy(),
+    "distributed": lambda ranks: YaFSDPStrategy(checkpoint_format="distributed"),
+    "async": lambda ranks: YaFSDPStrategy(async_checkpoint=True),
 }
 
 
@@ -115,7 +115,7 @@ def forget_cached(path: Path) -> None:
 def run(contender: str, gigabytes: float, args: argparse.Namespace) -> str:
     trainer = L.Trainer(
         **choose_hardware(args.accelerator, args.ranks),
-        strategy=CONTENDERS[contender](),
+        strategy=CONTENDERS[contender](args.ranks),
         max_steps=args.repeats,
         logger=False,
         enable_checkpointing=False,

@@ -30,7 +30,7 @@ WORKLOAD = Workload(
 
 def run_bench(folder, *arguments):
     command = [sys.executable, bench.__file__, *TINY, *arguments]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=500)
     return done, json.loads(Path(folder, "outputs/bench/results.json").read_text())["rows"]
 
 

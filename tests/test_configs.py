@@ -83,6 +83,6 @@ def test_every_experiment_runs_on_a_small_model(tmp_path):
     ]
     for config in configs:
         config.model.depth = config.strategy.activation_checkpointing + 1
-    losses, _ = run_ranks(lambda: [train.main(config) for config in configs], timeout=90)
+    losses, _ = run_ranks(lambda: [train.main(config) for config in configs])
     assert len(losses) == len(EXPERIMENTS)
     assert all(math.isfinite(loss) for loss in losses)

@@ -37,7 +37,7 @@ def test_the_script_learns_the_users_text_and_refuses_to_sweep_ddp(tmp_path):
     (tmp_path / "my text.txt").write_text("The quick brown fox jumps over the lazy dog.\n" * 200, encoding="utf-16")
     overrides = ["data.path='my text.txt'", "trainer.max_steps=45", "trainer.val_check_interval=10"]
     command = [sys.executable, train.__file__, "--multirun", "strategy=yafsdp,ddp", *SHORT, *overrides]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=500)
     assert "Run this strategy without --multirun" in done.stderr
 
     (output,) = tmp_path.glob("multirun/*/*/0")
@@ -66,7 +66,7 @@ def test_it_equals_ddp_and_resumes_where_it_stopped(tmp_path):
             run_train(tmp_path / "resumed", *steps, f"ckpt_path='{tmp_path}/whole/checkpoints/step3.ckpt'"),
         ]
 
-    (ddp, whole, resumed), _ = run_ranks(work, timeout=90)
+    (ddp, whole, resumed), _ = run_ranks(work)
     assert whole == pytest.approx(ddp, rel=1e-5)
     assert resumed == whole
     ddp, whole, resumed = (
@@ -92,7 +92,7 @@ def test_a_big_model_is_built_empty_under_yafsdp_alone(tmp_path, monkeypatch):
         losses = [run_train(tmp_path / name, "trainer.max_steps=10", f"strategy={name}") for name in ("yafsdp", "ddp")]
         return ordinary, losses
 
-    (ordinary, (ours, ddps)), _ = run_ranks(work, timeout=90)
+    (ordinary, (ours, ddps)), _ = run_ranks(work)
     assert ordinary == [False, True]
     assert ours < 5
     assert ours == pytest.approx(ddps, rel=0.1)

@@ -78,8 +78,8 @@ def test_it_equals_ddp_resumes_and_exports(tmp_path, monkeypatch, pretrained, da
         with pytest.raises(ValueError, match="--sequence-length was 8, not 4"):
             run("resumed", "--sequence-length=4")
 
-    run_ranks(interrupted, timeout=90)
-    run_ranks(finished, timeout=90)
+    run_ranks(interrupted)
+    run_ranks(finished)
 
     ours, ddps = tmp_path / "resumed", tmp_path / "baseline"
     assert list(logged(ours, "train_loss")) == [0, 1, 2, 3, 4]

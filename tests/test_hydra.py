@@ -139,6 +139,13 @@ def test_the_stored_config_has_every_option_with_its_default(app):
     assert {"layers", "zero_stage", "activation_checkpointing", "timeout"} <= set(stored)
 
 
+def test_the_stored_config_goes_inside_a_trainers(app):
+    config = compose_app(
+        app, "+strategy@trainer.strategy=yafsdp", "+trainer={_target_: lightning.Trainer, accelerator: cpu}"
+    )
+    assert isinstance(instantiate(config.trainer).strategy, YaFSDPStrategy)
+
+
 def test_a_wrong_option_is_named(app):
     with pytest.raises(ConfigCompositionException, match=r"strategy\.zero_stge"):
         compose_app(app, "strategy.zero_stge=2")

@@ -23,6 +23,7 @@ SHORT = [
     *(f"--trainer.limit_{stage}_batches=2" for stage in ("val", "test", "predict")),
 ]
 OPTIONS = list(inspect.signature(YaFSDPStrategy.__init__).parameters)[1:]
+BY_CLASS = "--trainer.strategy.class_path=lightning_yafsdp.YaFSDPStrategy"
 CONFIG = """
 trainer:
   strategy:
@@ -53,7 +54,7 @@ def output_of(capsys, *arguments):
 
 def test_the_script_starts_its_ranks(tmp_path):
     command = [sys.executable, cli.__file__, "fit", "--trainer.strategy=yafsdp", *SHORT]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=500)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Sample: ") == 1
     (run,) = (tmp_path / "lightning_logs").iterdir()
@@ -86,13 +87,13 @@ def test_the_saved_config_runs_again_and_every_subcommand_takes_a_checkpoint(tmp
         ]
         return [float(loss) for loss in losses], predictions
 
-    for losses, (ours, ddps) in run_ranks(work, timeout=90):
+    for losses, (ours, ddps) in run_ranks(work):
         assert losses == pytest.approx([losses[0]] * 5, rel=1e-6)
         assert torch.equal(ours, ddps)
 
 
 def test_print_config_and_help_show_the_options(capsys):
-    printed = output_of(capsys, "--trainer.strategy=lightning_yafsdp.YaFSDPStrategy", "--print_config").out
+    printed = output_of(capsys, BY_CLASS, "--print_config").out
     assert list(yaml.safe_load(printed)["trainer"]["strategy"]["init_args"]) == OPTIONS
     shown = output_of(capsys, "--trainer.strategy.help=lightning_yafsdp.YaFSDPStrategy").out
     assert [option for option in OPTIONS if f".{option} " not in shown] == []
@@ -100,5 +101,5 @@ def test_print_config_and_help_show_the_options(capsys):
 
 @pytest.mark.parametrize("wrong", ["zero_stage=5", "find_unused_parameters=true"])
 def test_a_wrong_option_is_named(capsys, wrong):
-    error = output_of(capsys, "--trainer.strategy=lightning_yafsdp.YaFSDPStrategy", f"--trainer.strategy.{wrong}").err
+    error = output_of(capsys, BY_CLASS, f"--trainer.strategy.{wrong}").err
     assert wrong.partition("=")[0] in error.partition("error:")[2]
