@@ -3,9 +3,9 @@
 import argparse
 from collections.abc import Sequence
 
-from lightning_yafsdp.cli import export
+from lightning_yafsdp.cli import export, plan
 
-SUBCOMMANDS = (export,)
+SUBCOMMANDS = (plan, export)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

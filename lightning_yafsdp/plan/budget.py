@@ -1,14 +1,14 @@
 """Choose what to recompute and what to keep gathered, given the memory there is."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
 # For what no count of tensors sees: the allocator's rounding and the kernels' workspaces.
 HEADROOM = 1.04
 
-_SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d+)?)\s*(?:([kmgt])(i?)b|b|bytes)?")
+_SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d\d?)?)\s*(?:([kmgt])(i?)b|b|bytes)?")
 
 
 def parse_size(size: object, option: str) -> int:
@@ -34,16 +34,14 @@ def format_size(count: float) -> str:
 class Demand:
     """What one rank needs for a step, in bytes."""
 
-    lasting: int  # shards of weights, gradients and optimizer state, and all buffers
-    passes: int  # the peak of forward and backward on top of that, with every layer recomputed
-    update: int  # the peak of the optimizer's step on top of that
-    activations: Sequence[int]  # what each layer adds when it is not recomputed, in the model's order
-    weights: Sequence[int]  # what each unit adds when it is kept gathered, in the model's order
+    lasting: int  # shards of weights, gradients and optimizer state, and the gradient buffers
+    weight_buffers: Sequence[int]  # by the count of kept units, from none to all
+    passes: Sequence[int]  # the peak of forward and backward on top of those, by the count of recomputed layers
+    update: int  # the peak of the optimizer's step on top of those
 
     def peak(self, recomputed: int, kept: int) -> int:
         """With the first `recomputed` layers recomputed, and the first `kept` units kept."""
-        transient = max(self.passes + sum(self.activations[recomputed:]), self.update)
-        return self.lasting + sum(self.weights[:kept]) + transient
+        return self.lasting + self.weight_buffers[kept] + max(self.passes[recomputed], self.update)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -57,15 +55,21 @@ class Choice:
 
 def choose(demand: Demand, budget: int, *, recomputed: int | None = None, keep_all: bool = False) -> Choice:
     """The fewest recomputed layers that fit, then the most kept units. The keywords fix either choice."""
-    layers, kept = len(demand.activations), len(demand.weights) if keep_all else 0
+    layers, kept = len(demand.passes) - 1, len(demand.weight_buffers) - 1 if keep_all else 0
     counts = range(layers + 1) if recomputed is None else [recomputed]
     for count in counts:
         room = budget / HEADROOM - demand.peak(count, kept)
         if room >= 0:
-            more = sum(total <= room for total in accumulate(demand.weights[kept:]))
-            return Choice(recomputed=count, kept=kept + more)
-    least = demand.peak(counts[-1], kept) * HEADROOM * 1.001  # so that the figure still fits once it is rounded
+            most = bisect_right(demand.weight_buffers, demand.weight_buffers[kept] + room) - 1
+            return Choice(recomputed=count, kept=most)
+    fixed = ["activation_checkpointing"] * (counts[-1] < layers) + ["zero_stage"] * keep_all
     raise ValueError(
         f"memory_budget={format_size(budget)} is too small. The least that fits, with {counts[-1]} of {layers} layers "
-        f"recomputed, is {format_size(least)}. Raise it, or use smaller batches or more ranks."
+        f"recomputed, is {format_size(least_budget(demand.peak(counts[-1], kept)))}. Raise it, or use smaller batches "
+        "or more ranks" + (f", or leave {' and '.join(fixed)} unset." if fixed else ".")
     )
+
+
+def least_budget(peak: int) -> int:
+    """A budget that the peak fits, even once `format_size` has rounded it."""
+    return int(peak * HEADROOM * 1.001) + 1

@@ -20,16 +20,27 @@ class Memory:
 
 def memory(plan: Plan, kept: int = 0) -> Memory:
     """With the first `kept` units gathered all the time."""
-    units = plan.units[1:]
-    buffers = plan.resident.weight_bytes + plan.resident.gradient_bytes + sum(u.weight_bytes for u in units[:kept])
-    for buffer in (0, 1):
-        buffers += max((unit.weight_bytes for unit in units[kept:] if unit.buffer == buffer), default=0)
-        buffers += max((unit.gradient_bytes for unit in units if unit.buffer == buffer), default=0)
     return Memory(
         weights=sum(flat.chunk * flat.dtype.itemsize for flat in plan.flats()),
         gradients=sum(flat.chunk * flat.dtype.itemsize for flat in plan.flats() if flat.trainable),
-        buffers=buffers,
+        buffers=weight_buffers(plan)[kept] + gradient_buffers(plan),
     )
+
+
+def weight_buffers(plan: Plan) -> list[int]:
+    """Their bytes for each count of kept units, from none to all. They never fall as the count grows."""
+    own = sum(unit.weight_bytes for unit in plan.units)
+    shared: dict[int | None, int] = {}
+    totals = [own]
+    for unit in reversed(plan.units[1:]):
+        own -= unit.weight_bytes
+        shared[unit.buffer] = max(shared.get(unit.buffer, 0), unit.weight_bytes)
+        totals.append(own + sum(shared.values()))
+    return totals[::-1]
+
+
+def gradient_buffers(plan: Plan) -> int:
+    return sum(max((u.gradient_bytes for u in plan.units if u.buffer == key), default=0) for key in (0, 1, None))
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -41,8 +41,10 @@ def advice(plan: Plan, kept: int) -> str | None:
         return None
     if plan.shard_size == 1:
         return "Each shard group has one rank, so nothing is sharded. Use more devices, or a larger `shard_size`."
+    if kept and 4 * sum(flat.numel * flat.dtype.itemsize for flat in plan.flats() if flat.trainable) < whole:
+        return "Sharding saves little here: most weights are frozen, and they all stay gathered. Use `zero_stage=3`."
     largest = max(plan.units, key=lambda unit: unit.weight_bytes)
-    if kept or 2 * largest.weight_bytes < sum(unit.weight_bytes for unit in plan.units):
+    if 2 * largest.weight_bytes < sum(unit.weight_bytes for unit in plan.units):
         return None
     return (
         f"Sharding saves little here: most weights are in {largest.name}, and are all gathered at once. Name smaller "

@@ -1,0 +1,149 @@
+"""Peak memory and step time as `memory_budget` grows, on three shapes of the Llama and two CPU ranks (Linux only).
+
+python examples/bench_budget.py
+"""
+
+import argparse
+import ctypes
+import gc
+import logging
+import os
+import re
+import socket
+import statistics
+import time
+import warnings
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import lightning as L
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from arguments import positive
+from lightning_yafsdp import YaFSDPStrategy
+from lightning_yafsdp.plan.budget import parse_size
+from llama import PRESETS, Llama, Shape, next_token_loss
+from memory import PeakMemory
+
+RANKS = 2
+M_MMAP_THRESHOLD = -3
+# Where the memory goes differs: to activations, to weights, and to the embedding and the logits.
+BATCH_SHAPES = {"deep": (4, 128), "wide": (1, 64), "wordy": (2, 128)}
+PRESETS["deep"] = Shape(vocabulary=256, width=192, hidden=512, depth=12, heads=3, kv_heads=3)
+PRESETS["wide"] = Shape(vocabulary=256, width=384, hidden=1024, depth=8, heads=6, kv_heads=2)
+PRESETS["wordy"] = Shape(vocabulary=8192, width=256, hidden=704, depth=6, heads=4, kv_heads=4)
+
+
+class Measured(L.LightningModule):
+    """Notes each batch's end, and the growth of the process from before the model was built to its peak in training."""
+
+    def __init__(self, preset: str) -> None:
+        super().__init__()
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_THRESHOLD, 16384)  # Freed tensors then leave the process at once.
+        gc.collect()
+        libc.malloc_trim(0)
+        self.memory = PeakMemory()
+        self.llama = Llama(preset)
+        self.batch_ends: list[float] = []
+        self.peak_bytes = 0
+
+    def on_train_start(self) -> None:
+        self.memory.restart(self.device)
+
+    def training_step(self, tokens: Tensor) -> Tensor:
+        return next_token_loss(self.llama(tokens), tokens)
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        self.batch_ends.append(time.perf_counter())
+
+    def on_train_end(self) -> None:
+        peak = torch.tensor(self.memory.read(self.device))
+        dist.all_reduce(peak, dist.ReduceOp.MAX)
+        self.peak_bytes = int(peak)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), lr=1e-4, fused=True)
+
+
+class Choices(logging.Handler):
+    """Keeps what the strategy last said of its plan."""
+
+    recomputed = kept = ""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if found := re.search(r"(\d+ of \d+) layers are recomputed and (\d+ of \d+) units", record.getMessage()):
+            self.recomputed, self.kept = found.groups()
+
+
+def fit(module: L.LightningModule, shapes: Sequence[tuple[int, int]], budget: int, **trainer_options: Any) -> None:
+    """Train on one batch of each shape."""
+    trainer = L.Trainer(
+        accelerator="cpu",
+        devices=RANKS,
+        strategy=YaFSDPStrategy(memory_budget=budget),
+        max_epochs=1,
+        barebones=True,
+        use_distributed_sampler=False,
+        **trainer_options,
+    )
+    batches: Any = [torch.randint(256, shape) for shape in shapes]
+    trainer.fit(module, DataLoader(batches, batch_size=None))
+
+
+def least_budget(preset: str, shapes: Sequence[tuple[int, int]], **trainer_options: Any) -> int:
+    """Ask for one byte, and read the answer off the error."""
+    try:
+        fit(Measured(preset), shapes, 1, **trainer_options)
+    except ValueError as error:
+        if found := re.search(r"The least that fits.* is (\S+)\. ", str(error)):
+            return parse_size(found[1], "the least budget")
+        raise
+    raise AssertionError("a budget of one byte was accepted")
+
+
+def run_rank(rank: int, port: int, steps: int, factors: list[float]) -> None:
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank))
+    L.pytorch.utilities.rank_zero_only.rank = rank
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    choices = Choices()
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).handlers, logging.getLogger(name).propagate = [choices], False
+    for preset, shape in BATCH_SHAPES.items():
+        least = least_budget(preset, [shape])
+        fit(Measured(preset), [shape], least)  # Loads the code and the kernels' workspaces, which are not tensors.
+        for budget in (int(least * factor) for factor in factors):
+            module = Measured(preset)
+            fit(module, [shape] * (2 + steps), budget)
+            seconds = statistics.median(end - start for start, end in pairwise(module.batch_ends[1:]))
+            row = preset, budget >> 20, module.peak_bytes >> 20, choices.recomputed, choices.kept, round(seconds * 1e3)
+            del module
+            if rank == 0:
+                print_row(*row)
+    dist.destroy_process_group()
+
+
+def print_row(*cells: object) -> None:
+    print("".join(f"{cell:>12}" for cell in cells), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--steps", type=positive, default=5, help="timed steps for each budget")
+    parser.add_argument("--factors", type=float, nargs="+", default=[1, 1.15, 1.3, 3], help="budgets, over the least")
+    args = parser.parse_args()
+    if min(args.factors) < 1:
+        parser.error("--factors below 1 are budgets that do not fit.")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    print_row("shape", "budget MiB", "peak MiB", "recomputed", "kept", "ms/step")
+    torch.multiprocessing.start_processes(run_rank, (port, args.steps, args.factors), RANKS, start_method="fork")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""The engine as one rank of thousands, with the 70B shape. Work is counted, not timed."""
+
+import sys
+from collections import Counter
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+import lightning_yafsdp
+from bench_scale import OneRank, build, fake_cluster
+from lightning_yafsdp.comm.collectives import NativeCollectives
+
+PACKAGE = str(Path(lightning_yafsdp.__file__).parent)
+
+
+@contextmanager
+def counting_lines(counts, key):
+    """Lines of this package that run, each turn of a loop included."""
+
+    def count(frame, event, _):
+        counts[key] += 1
+        return count
+
+    before = sys.gettrace()
+    sys.settrace(lambda frame, *_: count if frame.f_code.co_filename.startswith(PACKAGE) else None)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
+
+
+@cache
+def work(ranks, depth):
+    counts, model = Counter(), build(depth)
+    with fake_cluster(ranks):
+        with counting_lines(counts, "set-up lines"):
+            rank = OneRank(model)
+        assert type(rank.network.collectives) is NativeCollectives
+        rank.warm_up()
+        spy = mock.Mock(wraps=rank.network.collectives)
+        votes = rank.engine.schedule.votes
+        with mock.patch.object(rank.network, "collectives", spy), counting_lines(counts, "step lines"):
+            rank.step()
+        counts.update(votes=rank.engine.schedule.votes - votes, gathers=spy.gather.call_count)
+        counts.update(reduces=spy.reduce.call_count)
+        rank.close()
+    return counts
+
+
+@pytest.mark.parametrize("ranks", [256, 4096])
+def test_work_does_not_grow_with_the_ranks(ranks):
+    few, many = work(8, 2), work(ranks, 2)
+    assert many.keys() == few.keys() and all(few.values())
+    assert all(many[key] <= 1.02 * few[key] for key in few), (few, many)
+
+
+def test_work_grows_only_in_proportion_with_the_layers():
+    """The tenth pair of layers costs what the second does."""
+    two, four, twenty = (work(4096, depth) for depth in (2, 4, 20))
+    assert twenty["votes"] == four["votes"]
+    for key in ("set-up lines", "step lines", "gathers", "reduces"):
+        assert twenty[key] - four[key] == pytest.approx(8 * (four[key] - two[key]), rel=0.05), key
