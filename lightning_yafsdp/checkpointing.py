@@ -102,6 +102,7 @@ class Checkpointing:
 
     def remove(self, path: str | Path, custom_io: CheckpointIO | None, *, is_global_zero: bool) -> None:
         """Not a collective. While a save is under way, the removal waits for it, and is dropped if it fails."""
+        self._release()
         if not is_global_zero:
             return
         if custom_io is not None:

@@ -10,6 +10,7 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from torch import nn
@@ -19,6 +20,7 @@ from torch.utils.data import DataLoader
 from lightning_yafsdp import YaFSDPStrategy
 from lightning_yafsdp.checkpoint import disk, save, sources
 from lightning_yafsdp.checkpoint.reader import Reader
+from lightning_yafsdp.checkpoint.stored import Shelf
 from ranks import rank, run_ranks, world_size
 
 DATA = Path(__file__).parent / "data"
@@ -133,10 +135,16 @@ def test_every_way_of_saving_has_ddps_contents_and_resumes_on_any_rank_count(tmp
     assert state["head.weight"].data_ptr() == state["embed.weight"].data_ptr()
     dcp_to_torch_save(tmp_path / "distributed", tmp_path / "converted")
     assert_same(tensors(tmp_path / "converted")[0], state)
+    wanted = {"state_dict": Model(seed=1).state_dict()}
+    dcp.load(wanted, checkpoint_id=tmp_path / "distributed", no_dist=True)
+    assert_same(wanted["state_dict"], state)
 
     def second():
+        kept, keep = [], Shelf.keep
+        Shelf.keep = lambda shelf: (kept.append(shelf.size), keep(shelf))[1]
         for name in (*FORMATS, "ddp", "converted"):
             assert_close(resumed(tmp_path / name), straight)
+        assert max(kept) <= 8  # Nothing but scalars was read whole.
 
     run_ranks(second, 3)
 
@@ -224,6 +232,30 @@ def test_hooks_may_reorder_reshape_wrap_and_edit_tensors(tmp_path):
     for saved in ours:
         assert_close((saved["extra"], list(saved["object"])), (ddps["extra"], list(ddps["object"])))
         assert type(saved["object"][0]) is nn.Parameter
+
+
+def test_a_network_among_the_hyper_parameters_is_saved_whole(tmp_path):
+    class Wrapping(Model):
+        def __init__(self, blocks):
+            super().__init__()
+            self.save_hyperparameters()
+            self.blocks = blocks
+
+    def work():
+        for format in FORMATS:
+            module = Wrapping(Model().blocks)
+            fit(module, options={"checkpoint_format": format}, callbacks=saving(tmp_path / format))
+        return module.blocks(torch.ones(5)).detach()
+
+    expected = run_ranks(work, 2)[0]
+    dcp_to_torch_save(tmp_path / "distributed", tmp_path / "converted")
+    for name in ("file", "converted"):
+        assert not any(
+            "yafsdp" in name for name in torch.serialization.get_unsafe_globals_in_checkpoint(tmp_path / name)
+        )
+        assert_same(
+            torch.load(tmp_path / name, weights_only=False)["hyper_parameters"]["blocks"](torch.ones(5)), expected
+        )
 
 
 def test_a_users_checkpoint_io_gets_whole_plain_tensors(tmp_path):

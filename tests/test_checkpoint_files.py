@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import io
 import math
 import os
@@ -135,6 +136,15 @@ def test_everything_comes_back(make, tmp_path, writer, at_url):
     assert not fsspec.core.url_to_fs(str(path))[0].exists(str(path))
     assert_same(loaded, saved)
     assert loaded["state_dict"]._metadata == {"": {"version": 2}}
+
+
+def test_a_dropped_checkpoint_is_freed_without_a_garbage_collection(make, tmp_path, monkeypatch):
+    torch.save(varied(), tmp_path / "a.ckpt")
+    checkpointing, collections = make(), []
+    monkeypatch.setattr(gc, "collect", lambda: collections.append(1))
+    checkpointing.load(tmp_path / "a.ckpt", None, None)
+    checkpointing.poll()
+    assert not collections
 
 
 def test_torchs_converter_reads_the_folder(make, tmp_path):

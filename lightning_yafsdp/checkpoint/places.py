@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -47,7 +48,9 @@ def exists(place: Path | str) -> bool:
 
 def create(place: Path | str, size: int) -> contextlib.AbstractContextManager[BinaryIO]:
     """A file that is durable by the end of the block. At a URL it appears only then, and only if all went well."""
-    return disk.synced(place) if isinstance(place, Path) else _upload(place, size)
+    if isinstance(place, Path):
+        return disk.synced(place)
+    return _upload(place, size) if get_protocol(place) in _ATOMIC_UPLOADS else _upload_and_rename(place)
 
 
 def remove(place: Path | str) -> None:
@@ -61,26 +64,35 @@ def remove(place: Path | str) -> None:
         fs.rm_file(path)
 
 
+def remove_data_files(url: str, keep: Callable[[str], bool]) -> None:
+    _remove_files(*reach(url), lambda name: name.endswith(disk.DATA_SUFFIX) and not keep(name))
+
+
 @contextlib.contextmanager
 def _upload(url: str, size: int) -> Iterator[BinaryIO]:
     fs, path = reach(url)
-    if get_protocol(url) in _ATOMIC_UPLOADS:
-        file = fs.open(path, "wb", autocommit=False, block_size=max(_SMALLEST_PART, size // _MOST_PARTS))
-        try:
-            yield file
-            file.close()
-            file.commit()
-        except BaseException:
-            with contextlib.suppress(Exception):
-                file.discard()
-            file.closed = True  # Or it would try to upload the rest when it is collected.
-            raise
-        finally:
-            fs.invalidate_cache()
-        return
-    folder = path.rpartition("/")[0]
-    draft = f"{folder}/.yafsdp-{secrets.token_hex(6)}.partial"
+    file = fs.open(path, "wb", autocommit=False, block_size=max(_SMALLEST_PART, size // _MOST_PARTS))
+    try:
+        yield file
+        file.close()
+        file.commit()
+    except BaseException:
+        with contextlib.suppress(Exception):
+            file.discard()
+        file.closed = True  # Or it would try to upload the rest when it is collected.
+        raise
+    finally:
+        fs.invalidate_cache()
+
+
+@contextlib.contextmanager
+def _upload_and_rename(url: str) -> Iterator[BinaryIO]:
+    fs, path = reach(url)
+    folder, _, name = path.rpartition("/")
+    stem = f".yafsdp-{zlib.crc32(name.encode()):08x}-"
+    draft = f"{folder}/{stem}{secrets.token_hex(6)}.partial"
     fs.makedirs(folder, exist_ok=True)
+    _remove_files(fs, folder, lambda other: other.startswith(stem))  # left by a killed save
     try:
         with fs.open(draft, "wb") as file:
             yield file
@@ -91,8 +103,7 @@ def _upload(url: str, size: int) -> Iterator[BinaryIO]:
         raise
 
 
-def remove_data_files(url: str, keep: Callable[[str], bool]) -> None:
-    fs, path = reach(url)
-    for file in fs.ls(path, detail=False) if fs.isdir(path) else []:
-        if file.endswith(disk.DATA_SUFFIX) and not keep(file.rpartition("/")[2]):
+def _remove_files(fs: AbstractFileSystem, folder: str, chosen: Callable[[str], bool]) -> None:
+    for file in fs.ls(folder, detail=False) if fs.isdir(folder) else []:
+        if chosen(file.rpartition("/")[2]):
             fs.rm_file(file)

@@ -1,5 +1,6 @@
 """Put a loaded checkpoint into a sharded module and its optimizers, each rank reading only its own ranges."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,7 +19,7 @@ def check_fit(module: torch.nn.Module, state: Mapping[str, Any], strict: bool) -
     if own != saved:
         # Only the module knows whether its hooks make up the difference, so rehearse.
         with _Copies(skip=True):
-            module.load_state_dict(state, strict=strict)
+            module.load_state_dict(copy.copy(state), strict=strict)
 
 
 def load_module(module: torch.nn.Module, state: Mapping[str, Any], strict: bool) -> None:

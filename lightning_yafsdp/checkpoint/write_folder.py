@@ -23,7 +23,7 @@ from lightning_yafsdp.checkpoint import disk, places
 from lightning_yafsdp.checkpoint.agree import Task
 from lightning_yafsdp.checkpoint.contents import Blank, Contents, Pickled, pickle_blank
 from lightning_yafsdp.checkpoint.index import Extent, append_index
-from lightning_yafsdp.checkpoint.sources import Archive, Part, Sources
+from lightning_yafsdp.checkpoint.sources import Archive, Sources
 from lightning_yafsdp.checkpoint.stream import stream
 from lightning_yafsdp.checkpoint.tree import Keys, dotted, leaves
 from lightning_yafsdp.checkpoint.write_file import drafting
@@ -91,11 +91,17 @@ def boxes(shape: tuple[int, ...], start: int, stop: int) -> Iterator[Box]:
 def write_folder(task: Task, sources: Sources, root: Pickled, values: list[Value], target: Path | str) -> None:
     stamp = task.on_first(lambda: secrets.token_hex(6))
     with _drafting_folder(task, target, stamp) as folder:
-        # Whoever sees the first file shares the folder with rank 0.
         name, planned = f"__common_{stamp}{disk.DATA_SUFFIX}", _common_items(sources, root, values)
-        common = task.everywhere(partial(_write_items, sources, planned, 0, folder, name))[0]
-        shared = all(task.everywhere(lambda: places.exists(places.inside(folder, name))))
-        shards = _write_shards(task, sources, folder, stamp, shared)
+        try:
+            common = task.everywhere(partial(_write_items, sources, planned, 0, folder, name))[0]
+            # Whoever sees that first file shares the folder with rank 0.
+            shared = all(task.everywhere(lambda: places.exists(places.inside(folder, name))))
+            shards = _write_shards(task, sources, folder, stamp, shared)
+        except Exception:
+            if task.team.rank == 0 and isinstance(folder, str):
+                with contextlib.suppress(Exception):
+                    places.remove_data_files(folder, keep=lambda name: stamp not in name)
+            raise
         task.on_first(lambda: _write_metadata(folder, root, values, common, shards))
 
 
@@ -135,7 +141,7 @@ def _shard_items(sources: Sources, rank: int) -> list[_Planned]:
         for part in (part for part in sources.parts(source) if part.rank == rank):
             held, start = entry.span.of(rank % sources.team.shard_size), 0
             for box in boxes(entry.shape, held.start, held.stop):
-                piece: Part = replace(part, start=start, size=math.prod(box[1]) * entry.dtype.itemsize)
+                piece = replace(part, start=start, size=math.prod(box[1]) * entry.dtype.itemsize)
                 archive = Archive(pickle_blank(Blank(entry.dtype, box[1], source)).data, [[piece]])
                 planned.append(_Planned(archive, (source,), box))
                 start += piece.size
