@@ -15,6 +15,7 @@ import torch
 from lightning_yafsdp.comm.network import Network
 from lightning_yafsdp.comm.streams import Wait
 from lightning_yafsdp.engine import notices
+from lightning_yafsdp.engine.lent import Lent
 from lightning_yafsdp.engine.state import Flat, Shards, Unit, Weight, allocate
 from lightning_yafsdp.plan.passes import Standing
 from lightning_yafsdp.tensor.private import detached_as, storage_id, storage_users, version
@@ -43,7 +44,14 @@ class Window:
             return self.tensor.detach()
         tensor = detached_as(cls, self.tensor)
         tensor.__dict__ = self.weight.param.__dict__
+        if isinstance(tensor, Lent):
+            tensor.at_rest = self.weight.param
         return tensor
+
+    def overwrite(self, values: torch.Tensor) -> None:
+        """As a write through `.data` would: unseen by the version that autograd checks."""
+        self.tensor.data.copy_(values)
+        self.version = -1
 
     def keep_changes(self) -> None:
         """Copy to the shard what the model wrote to the weight."""

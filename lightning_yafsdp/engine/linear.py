@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 
 from lightning_yafsdp.engine import saved
 from lightning_yafsdp.engine.backward import Backward
 from lightning_yafsdp.engine.state import Weight
+from lightning_yafsdp.tensor import private
 
 # In elements. Below this, a Python function costs more than the allocation and the copy that it saves.
 DIRECT_FROM = 1 << 16
@@ -19,11 +21,22 @@ def suits(weight: Weight) -> bool:
 
 def forward(module: torch.nn.Linear, weight: Weight, backward: Backward, input: torch.Tensor) -> torch.Tensor:
     lent = module.weight
-    plain = type(input) is torch.Tensor and input.layout == torch.strided and not input.is_nested
-    # A checkpoint inside the layer runs this module again after the call, and the stock forward saves other tensors.
-    if plain and lent.requires_grad and not torch.is_autocast_enabled(input.device.type) and saved.hooks_are_ours():
+    if lent.requires_grad and _is_ordinary(input):
         return _DirectLinear.apply(input, lent, module.bias, weight, backward)
     return F.linear(input, lent, module.bias)
+
+
+def _is_ordinary(x: torch.Tensor) -> bool:
+    return (
+        type(x) is torch.Tensor
+        and x.layout == torch.strided
+        and not x.is_nested
+        and not torch.is_autocast_enabled(x.device.type)
+        and not private.in_function_transform()
+        and forward_ad.unpack_dual(x).tangent is None
+        # A checkpoint inside the layer runs the module again after the call, and the stock forward saves other tensors.
+        and saved.hooks_are_ours()
+    )
 
 
 class _DirectLinear(torch.autograd.Function):

@@ -11,6 +11,7 @@ from torch import nn
 from lightning_yafsdp.engine import linear
 from lightning_yafsdp.engine.backward import Backward, Link
 from lightning_yafsdp.engine.buffers import WeightBuffers, Window
+from lightning_yafsdp.engine.lent import Lent
 from lightning_yafsdp.engine.lowering import Lowering
 from lightning_yafsdp.engine.private import convolve
 from lightning_yafsdp.engine.schedule import Schedule
@@ -19,26 +20,6 @@ from lightning_yafsdp.tensor import private
 
 # Where a module holds a parameter: its table of parameters, and the key.
 Place = tuple[dict[str, Any], str]
-
-
-class Lent(torch.Tensor):
-    """A plain tensor, except that writes through `.data` count as changes, so that they reach the shard."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @property
-    def data(self) -> torch.Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, value: torch.Tensor) -> None:
-        torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
-        return nn.Parameter(self.detach().clone(), self.requires_grad)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.__deepcopy__({}).__reduce_ex__(protocol)
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,7 +79,7 @@ class Loan:
                     table[key] = weight.param
             if window is not None:
                 if private.storage_id(tensor) != window.storage_id:  # The module assigned to `.data`.
-                    window.tensor.copy_(tensor.detach())
+                    window.overwrite(tensor.detach())
                 window.keep_changes()
         # The graph holds `windows` through its hooks, and must not hold the buffers.
         windows = list(self.windows.values())
@@ -137,7 +118,8 @@ class Loan:
 
     def _lowered_forward(self, module: nn.Module, weight: Weight, input: torch.Tensor) -> torch.Tensor:
         values = module.weight
-        if values is weight.param and weight.flat.is_lowered and self._lender.lowering.applies(weight.flat):
+        lowers = values is weight.param and weight.flat.is_lowered and self._lender.lowering.applies(weight.flat)
+        if lowers and not private.in_function_transform():
             # Linked for each use, so that several uses' gradients are summed in fp32.
             (values,) = self._view([self._lender.open(weight)], torch.Tensor)
         assert isinstance(values, torch.Tensor)

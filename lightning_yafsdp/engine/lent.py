@@ -1,0 +1,44 @@
+"""What a module holds in place of a parameter while it is called."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+
+class Lent(torch.Tensor):
+    """A plain tensor to every operator. Writes through `.data` count as changes, so that they reach the shard, and what
+    must outlast the call goes to the parameter."""
+
+    __slots__ = ("at_rest",)  # Its `__dict__` is the parameter's.
+    at_rest: torch.Tensor
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        return self.at_rest.grad
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        self.at_rest.grad = value
+
+    def register_hook(self, hook: Any) -> Any:
+        return self.at_rest.register_hook(hook)
+
+    def register_post_accumulate_grad_hook(self, hook: Any) -> Any:
+        return self.at_rest.register_post_accumulate_grad_hook(hook)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        return nn.Parameter(self.detach().clone(), self.requires_grad)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__deepcopy__({}).__reduce_ex__(protocol)
