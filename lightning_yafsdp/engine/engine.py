@@ -105,6 +105,8 @@ class Engine:
             self.module_buffers.follow_rank_zero()
         self.buffers.keep_changes_of_escaped()
         self._refresh_escaped()
+        if not self.shards.resident.present:  # Later, its vote would cut the forward pass in two.
+            self.schedule.use(self.shards.resident, Phase.FORWARD)
         peers = self._context.peers
         previous, peers.stage = peers.stage, Stage.MODEL
         try:
