@@ -1,6 +1,7 @@
 """What the engine costs the host as one rank of 8, 256 and 4,096, with Llama 2 70B and with ten times its layers.
 
 Everything is real but the tensors, which are fake, the process group, which is torch's fake one, and the votes.
+Times are the calling thread's CPU time: the model's Python, autograd, the optimizer and the engine, without operators.
 
     python examples/bench_scale.py
 """
@@ -10,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 from unittest import mock
 
 import torch
@@ -54,15 +56,32 @@ class InlineStreams(Streams):
         pass
 
 
+class Fakes(FakeTensorMode):
+    """Has a clock that stands still while torch works out an operator's shapes, which would drown all else."""
+
+    def __init__(self) -> None:
+        super().__init__(allow_non_fake_inputs=True)
+        self._in_operators = 0.0
+
+    def clock(self) -> float:
+        return time.thread_time() - self._in_operators
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        start = self.clock()
+        result = super().__torch_dispatch__(func, types, args, kwargs or {})
+        self._in_operators = time.thread_time() - start
+        return result
+
+
 @contextmanager
-def fake_cluster(ranks: int) -> Iterator[None]:
+def fake_cluster(ranks: int) -> Iterator[Fakes]:
     dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=ranks)
     try:
         with (
             mock.patch.multiple(network, make_votes=Unanimous, make_streams=InlineStreams),
-            FakeTensorMode(allow_non_fake_inputs=True),
+            Fakes() as fakes,
         ):
-            yield
+            yield fakes
     finally:
         dist.destroy_process_group()
 
@@ -92,22 +111,27 @@ class OneRank:
         self.optimizer.zero_grad()
         self.engine.end_training_batch(more_to_come=True)
 
+    def warm_up(self) -> None:
+        """The schedule learns the order of the layers."""
+        self.step()
+        self.step()
+
     def close(self) -> None:
         self.engine.close(unshard=False)
         self.network.close(failed=False)
 
 
 def measure(ranks: int, depth: int) -> tuple[float, float, int]:
-    """CPU seconds for the set-up and for the second step, and that step's votes."""
+    """CPU seconds for the set-up and for a steady step, and that step's votes."""
     model = build(depth)
-    with fake_cluster(ranks):
-        start = time.process_time()
+    with fake_cluster(ranks) as fakes:
+        start = fakes.clock()
         rank = OneRank(model)
-        set_up = time.process_time() - start
+        set_up = fakes.clock() - start
+        rank.warm_up()
+        start, votes = fakes.clock(), rank.engine.schedule.votes
         rank.step()
-        start, votes = time.process_time(), rank.engine.schedule.votes
-        rank.step()
-        figures = set_up, time.process_time() - start, rank.engine.schedule.votes - votes
+        figures = set_up, fakes.clock() - start, rank.engine.schedule.votes - votes
         rank.close()
     return figures
 
@@ -120,7 +144,7 @@ def main() -> None:
     print(f"{'ranks':>8}{'layers':>8}{'set-up s':>10}{'step s':>10}{'votes':>8}")
     for ranks, depth in ((8, layers), (256, layers), (4096, layers), (4096, 10 * layers)):
         set_up, step, votes = measure(ranks, depth)
-        print(f"{ranks:8}{depth:8}{set_up:10.2f}{step:10.2f}{votes:8}", flush=True)
+        print(f"{ranks:8}{depth:8}{set_up:10.3f}{step:10.3f}{votes:8}", flush=True)
 
 
 if __name__ == "__main__":

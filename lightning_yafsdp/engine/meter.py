@@ -122,7 +122,7 @@ class Timeline:
 
 
 def rehearse_first_step(optimizer: Optimizer, device: torch.device) -> tuple[int, int]:
-    """The bytes of state and of temporaries that an elementwise optimizer is about to allocate, found on meta tensors."""
+    """Bytes of state and of temporaries that an elementwise optimizer is about to allocate, found on meta tensors."""
     groups = [_stand_in(group, device) for group in optimizer.param_groups]
     probe = type(optimizer).__new__(type(optimizer))
     probe.__setstate__({"defaults": dict(optimizer.defaults), "state": defaultdict(dict), "param_groups": groups})

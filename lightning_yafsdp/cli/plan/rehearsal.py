@@ -122,7 +122,7 @@ def _fake_all_but_parameters(root: nn.Module) -> None:
 
 @contextmanager
 def _fused_attention() -> Iterator[None]:
-    """Keep attention off the CPU's fallback, which saves all scores. A GPU's fused kernels save just a seed for dropout,
+    """Keep attention off the CPU's fallback, which saves all scores. A GPU's kernels save just a seed for dropout,
     and take values of any width. A torch function mode would not do, as it is off while backward recomputes."""
     stock = F.scaled_dot_product_attention
 
