@@ -24,6 +24,7 @@ class Backward:
         self._ending: weakref.ref[Callable[[], None]] | None = None
         self._must_settle = self._closed = False
         self._settled: list[Weight] = []
+        self._held_back: list[tuple[dict[int, Any], dict[int, Any]]] = []
         self._arrivals: Counter[Flat] = Counter()
         self._accumulators = [
             self._intercept(w) for w in shards.weights if w.param.is_floating_point() or w.param.is_complex()
@@ -33,6 +34,7 @@ class Backward:
         for _, handle in self._accumulators:
             handle.remove()
         self._accumulators.clear()
+        self._reset()
         self._closed = True
 
     def phase(self) -> Phase:
@@ -98,6 +100,10 @@ class Backward:
         if gradient is not None:
             self.phase()
             self.deposit(weight, gradient)
+        if hooks := private.post_accumulate_hooks(weight.param):  # They must wait until there is a `.grad`.
+            self.phase()
+            self._held_back.append((hooks, dict(hooks)))
+            hooks.clear()
         if not flat.unit.is_resident:
             if flat not in self._arrivals:
                 self._arrivals[flat] = -sum(other.param.requires_grad for other in flat.weights)
@@ -140,6 +146,9 @@ class Backward:
     def _reset(self) -> None:
         self._ending, self._must_settle = None, False
         self._arrivals.clear()
+        while self._held_back:
+            hooks, contents = self._held_back.pop()
+            hooks.update(contents)
 
 
 class Link(torch.autograd.Function):
