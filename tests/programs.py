@@ -1,15 +1,17 @@
 """Seeded training programs, and the comparison of their sharded runs with one process on the whole batch."""
 
 import random
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from unittest import mock
 
 import lightning as L
 import torch
+from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 
 from lightning_yafsdp import YaFSDPStrategy
+from lightning_yafsdp.comm.streams import Streams
 from lightning_yafsdp.engine import linear
 from lightning_yafsdp.tensor import Sharded
 
@@ -77,7 +79,7 @@ def draw_program(seed, ranks, *, own):
         recomputed=draw.choice([0, draw.randint(0, depth), depth]),
         shard_size=draw.choice([None, draw.choice([size for size in range(1, ranks + 1) if ranks % size == 0])]),
         direct=draw.random() < 0.5,
-        optimizer=draw.choice(["sgd", "sgd", "adamw", "by the rules"]),
+        optimizer=draw.choice(["sgd", "sgd", "foreach", "fused", "by the rules"]),
         set_to_none=draw.random() < 0.7,
         clip=draw.choice([None, None, 0.5]),
         validates=draw.random() < 0.4,
@@ -142,8 +144,8 @@ class Model(L.LightningModule):
 
     def configure_optimizers(self):
         params = [param for param in self.parameters() if param.requires_grad]
-        if self.program.optimizer == "adamw":
-            return torch.optim.AdamW(params, lr=0.01, eps=1e-3)
+        if self.program.optimizer in ("foreach", "fused"):
+            return torch.optim.AdamW(params, lr=0.01, eps=1e-3, **{self.program.optimizer: True})
         if self.program.optimizer == "sgd":
             return torch.optim.SGD(params, lr=0.02, momentum=0.5, weight_decay=0.01)
         return PlainDescent(params, lr=0.02)
@@ -157,6 +159,8 @@ def _own_part(gradient):
 
 
 def make_trainer(program, *, strategy=None, backend=None, **options):
+    if strategy == "ddp":
+        strategy = DDPStrategy(process_group_backend=backend)
     strategy = strategy or YaFSDPStrategy(
         zero_stage=program.zero_stage,
         activation_checkpointing=program.recomputed,
@@ -248,6 +252,24 @@ def assert_trained_as_alone(model, rank, tolerance=1e-9):
     assert_close(*(nn.utils.parameters_to_vector(each.parameters()) for each in (model, alone)), "the weights")
 
 
-def check(program, **options):
+@contextmanager
+def delayed(*, communication=lambda: None, compute=lambda: None):
+    """Call `communication` on that stream before each job, and `compute` on the other after each submit and wait."""
+    submit, wait = Streams.submit, Streams.wait
+
+    def submit_late(streams, label, work, *, after):
+        job = submit(streams, label, lambda: (communication(), work()), after=after)
+        compute()
+        return job
+
+    def wait_longer(streams, job, reason):
+        wait(streams, job, reason)
+        compute()
+
+    with mock.patch.multiple(Streams, submit=submit_late, wait=wait_longer):
+        yield
+
+
+def check(program, tolerance=1e-9, **options):
     model = train(Model(program), **options)
-    assert_trained_as_alone(model, model.trainer.global_rank)
+    assert_trained_as_alone(model, model.trainer.global_rank, tolerance)

@@ -21,6 +21,7 @@ import lightning_yafsdp  # noqa: F401  (before the fork)
 
 # Each is called in every rank, and returns a context manager that is entered around the rank's work.
 AROUND_EVERY_RANK = []
+_own = {}  # Not read from the environment, which Lightning changes.
 
 
 class RankFailure(AssertionError):
@@ -70,7 +71,7 @@ def run_ranks(work, count=2, *, timeout=240, checked=True):
         ranks = start_ranks(work, count, folder, checked=checked)
         deadline = time.monotonic() + timeout
         try:
-            while not all([rank.has_ended() for rank in ranks]) and not any(rank.status for rank in ranks):
+            while sum(rank.has_ended() for rank in ranks) < count and not any(rank.status for rank in ranks):
                 if time.monotonic() > deadline:
                     raise RankFailure(f"no result in {timeout} s\n{_logs(ranks)}")
                 time.sleep(0.01)
@@ -84,11 +85,11 @@ def run_ranks(work, count=2, *, timeout=240, checked=True):
 
 
 def rank():
-    return int(os.environ["LOCAL_RANK"])
+    return _own["rank"]
 
 
 def world_size():
-    return int(os.environ["WORLD_SIZE"])
+    return _own["count"]
 
 
 def _logs(ranks):
@@ -103,6 +104,7 @@ def _be_rank(work, rank, count, port, stem, checked):
         os.dup2(log, 2)
         sys.stdout = sys.stderr = os.fdopen(log, "w", buffering=1)
         os.chdir(stem.parent)
+        _own.update(rank=rank, count=count)
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         L.pytorch.utilities.rank_zero_only.rank = rank
