@@ -1,12 +1,10 @@
 """`YaFSDPStrategy`: Lightning's hooks, passed on to the engine."""
 
 import logging
-import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -25,27 +23,24 @@ from lightning_yafsdp.checkpoint import fill
 from lightning_yafsdp.checkpoint.tree import leaves
 from lightning_yafsdp.checkpointing import Checkpointing, resume_as_rank_zero_does
 from lightning_yafsdp.comm.network import Network, temporary_team
-from lightning_yafsdp.comm.roll_call import roll_call
 from lightning_yafsdp.comm.team import Team
-from lightning_yafsdp.comm.votes import Kind
 from lightning_yafsdp.engine.engine import Engine, Settings
 from lightning_yafsdp.engine.optimizers import shard_state
 from lightning_yafsdp.failure import NOT_IN_STEP, Failure, check_before_saving
 from lightning_yafsdp.launcher import Launcher
+from lightning_yafsdp.meetings import MeetingStrategy
 from lightning_yafsdp.options import Options, refusing_unknown_options
 from lightning_yafsdp.plan import summary
 from lightning_yafsdp.plan.groups import ShardGroups
 from lightning_yafsdp.tensor import Sharded
-from lightning_yafsdp.trainer_hooks import TrainerHooks, is_interrupted
+from lightning_yafsdp.trainer_hooks import TrainerHooks
 
 log = logging.getLogger("lightning_yafsdp")
-
-T = TypeVar("T")
 
 _AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
-class YaFSDPStrategy(DDPStrategy):
+class YaFSDPStrategy(MeetingStrategy):
     """Shards weights, gradients and optimizer state over all ranks, and trains to DDP's numbers.
 
     Args:
@@ -162,10 +157,6 @@ class YaFSDPStrategy(DDPStrategy):
         super().setup_optimizers(trainer)
         for optimizer in self.optimizers if self._engine else ():
             self._follow(optimizer)
-
-    @override
-    def on_exception(self, exception: BaseException) -> None:
-        self._fail(exception)
 
     @override
     def teardown(self) -> None:
@@ -308,63 +299,6 @@ class YaFSDPStrategy(DDPStrategy):
     def _follow(self, optimizer: Any) -> None:
         assert self._engine is not None
         self._engine.updates.follow(optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer)
-
-    # Collectives. Each first serves the ranks that still need this one.
-
-    @override
-    def barrier(self, *args: Any, **kwargs: Any) -> None:
-        if self._network is None and dist.is_initialized() and self._is_in_step():
-            roll_call("at a barrier", self._options.timeout.total_seconds())
-        self._collective("at a barrier", partial(super().barrier, *args, **kwargs), alone=None)
-
-    @override
-    def broadcast(self, obj: T, src: int = 0) -> T:
-        return self._collective("calling broadcast", partial(super().broadcast, obj, src), alone=obj)
-
-    @override
-    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        if not isinstance(tensor, Tensor):
-            return tensor
-        label = "calling reduce, as `self.log(sync_dist=True)` does"
-        return self._collective(label, partial(super().reduce, tensor, group, reduce_op), alone=tensor, group=group)
-
-    @override
-    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        tensor = tensor.whole() if isinstance(tensor, Sharded) else tensor
-        gather = partial(super().all_gather, tensor, group, sync_grads)
-        return self._collective("calling all_gather", gather, alone=tensor[None], group=group)
-
-    def _collective(self, label: str, run: Callable[[], T], *, alone: T, group: Any = None) -> T:
-        """`alone` is the result if the other ranks will not come. See Note [Saving after an exception]."""
-        if self._is_in_step():
-            with self._guarded("a collective"):
-                self._meet(label, group)
-                return run()
-        return alone
-
-    def _meet(self, label: str, group: Any = None) -> None:
-        if self._engine is not None and (self._failure is None or self._failure.is_orderly):
-            everyone = group is None or group is dist.group.WORLD
-            self._engine.drain(Kind.MEETING if everyone else Kind.LOOP_END, label)
-
-    # Failures
-
-    def _fail(self, error: BaseException | None, orderly: bool = False) -> None:
-        if self._failure is None:
-            step = self.lightning_module.global_step if self.lightning_module is not None else 0
-            watch = self._network.watch if self._network else None
-            self._failure = Failure(watch, self._engine.updates if self._engine else None, step, orderly=orderly)
-        if self._network is not None and not self._failure.is_orderly:
-            self._network.watch.announce(error)
-
-    def _is_in_step(self) -> bool:
-        module = self.lightning_module
-        if self._failure is None and module is not None and is_interrupted(module):
-            self._fail(sys.exception())
-        return self._failure is None or self._failure.allows_collectives()
-
-    def _guarded(self, what: str) -> AbstractContextManager[None]:
-        return nullcontext() if self._failure is None else self._failure.staying_visible(what)
 
     # Checkpoints
 

@@ -46,7 +46,8 @@ class TrainerHooks:
         # Here the other ranks hear of an exception before any callback does, and under spawn, where none does.
         self._wrap(trainer, "_run_stage", self._run_stage)
         for callback in trainer.checkpoint_callbacks:
-            self._wrap(callback, "_link_checkpoint", self._link_if_saved)
+            if getattr(callback, "save_last", None) == "link":
+                self._wrap(callback, "_link_checkpoint", self._link_if_saved)
         epoch_loop, signals = trainer.fit_loop.epoch_loop, trainer._signal_connector
         # Ranks meet after each training batch, and learn there of signals. Lightning's own broadcast for that would
         # make the host wait for the device, and hide the rank from those that need it.

@@ -40,6 +40,7 @@ class Network:
 
     def __init__(self, groups: ShardGroups, *, device: torch.device, backend: str, timeout: timedelta) -> None:
         self.groups, self.device, self.timeout = groups, device, timeout
+        backend = backend.lower()
         self.rank = dist.get_rank()
         self.shard_rank = self.rank % groups.shard_size
         self._out_of_step = False
@@ -122,8 +123,8 @@ class Network:
     def close(self, *, failed: bool) -> None:
         self.watch.close()
         if failed:
-            for group in self._owned:
-                _cut(group)
+            with contextlib.suppress(ValueError):  # as below
+                _cut(self._owned)
         self.streams.close()
         for group in self._owned:
             with contextlib.suppress(ValueError):  # The user has destroyed all groups.
@@ -133,8 +134,10 @@ class Network:
 
     def _join(self, partition: list[range], backend: str) -> dist.ProcessGroup:
         options: dict[str, Any] = {"timeout": self.timeout}
-        if backend == "nccl":
-            options = {"timeout": self.timeout + NCCL_MARGIN, "pg_options": cuda.nccl_options()}
+        if "nccl" in backend:
+            options["timeout"] += NCCL_MARGIN
+            if "gloo" not in backend:
+                options["pg_options"] = cuda.nccl_options()
         created = [
             dist.new_group(list(r) if len(partition) > 1 else None, backend=backend, **options) for r in partition
         ]
@@ -144,8 +147,7 @@ class Network:
 
     def _cut(self, everything: bool) -> None:
         assert dist.group.WORLD is not None
-        for group in [*self._owned, dist.group.WORLD] if everything else self._scheduled:
-            _cut(group)
+        _cut([*self._owned, dist.group.WORLD] if everything else self._scheduled)
 
 
 @contextlib.contextmanager
@@ -164,13 +166,17 @@ def _team(group: dist.ProcessGroup, groups: ShardGroups, *, lasting: bool) -> Te
     return Team(group=group, rank=group.rank(), size=groups.world_size, shard_size=groups.shard_size, lasting=lasting)
 
 
-def _cut(group: dist.ProcessGroup) -> None:
-    """Make the group's pending and future collectives fail."""
-    if group.size() == 1:
-        return
-    if dist.get_backend(group) != "gloo":
-        group.abort()
-        return
+def _cut(groups: list[dist.ProcessGroup]) -> None:
+    """Make the groups' pending and future collectives fail."""
+    backends = {group: dist.get_backend(group).lower() for group in groups if group.size() > 1}
+    for group, backend in backends.items():
+        if "gloo" in backend:
+            _cut_gloo(group)
+    if on_nccl := [group for group, backend in backends.items() if "nccl" in backend]:
+        cuda.abort(on_nccl)
+
+
+def _cut_gloo(group: dist.ProcessGroup) -> None:
     # Gloo has no abort, but a receive that times out closes all connections of its group.
     for peer in range(group.size()):
         if peer != group.rank():
