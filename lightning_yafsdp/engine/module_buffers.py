@@ -20,13 +20,13 @@ class ModuleBuffers:
         self._places = [
             (buffer_table(module), key)
             for prefix, module in root.named_modules()
-            for key in buffer_table(module)
+            for key, _ in buffer_table(module).items()
             if f"{prefix}.{key}".lstrip(".") not in ignored
         ]
         self._staging = allocate(0, torch.uint8, network.device)
 
     def tensors(self) -> list[torch.Tensor]:
-        found = (table.get(key) for table, key in self._places)
+        found = (table[key] for table, key in self._places if key in table)
         return list(dict.fromkeys(b for b in found if b is not None and b.layout == torch.strided and b.numel()))
 
     def follow_rank_zero(self) -> None:

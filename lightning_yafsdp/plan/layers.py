@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+import torch
 from torch import nn
 
 # A module outside the stacks with this many matrix elements is worth collectives of its own.
@@ -60,6 +61,9 @@ def _has_big_child(module: nn.Module) -> bool:
 
 
 def _is_callable(module: nn.Module) -> bool:
+    """Through Python, that is. A call of a scripted module never leaves C++."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return False
     return type(module).forward is not nn.Module.forward or "forward" in vars(module)
 
 

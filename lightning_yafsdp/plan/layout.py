@@ -112,7 +112,9 @@ def make_plan(
 
 def autocast_base(module: nn.Module) -> type[nn.Module] | None:
     """The stock class whose forward the module runs, if autocast lowers that class's weight."""
-    return next((base for base in AUTOCAST_MODULES if type(module).forward is base.forward), None)
+    return next(
+        (base for base in AUTOCAST_MODULES if isinstance(module, base) and type(module).forward is base.forward), None
+    )
 
 
 def _gather_dtype(
