@@ -38,15 +38,19 @@ def shard(module: nn.Module, plan: Plan, context: Context, network: Network) -> 
 def unshard(shards: Shards, network: Network) -> None:
     """Make every parameter whole again, on the CPU, and without its gradient."""
     for flat in shards.flats:
-        whole = allocate(flat.plan.numel, flat.plan.dtype, network.device)
-        with network.collective(f"the last gather of {flat.unit.name}") as collectives:
-            collectives.gather(whole, flat.shard)
-        for weight in flat.weights:
-            param = weight.param
-            values = torch.empty_strided(param.shape, weight.original_strides, dtype=param.dtype, device="cpu")
-            donor = nn.Parameter(values.copy_(weight.view_in(whole)), param.requires_grad)
-            donor.__class__ = weight.original_class
-            become(param, donor, users_attributes(param))
+        _make_whole(flat, network)
+
+
+def _make_whole(flat: Flat, network: Network) -> None:
+    whole = allocate(flat.plan.numel, flat.plan.dtype, network.device)
+    with network.collective(f"the last gather of {flat.unit.name}") as collectives:
+        collectives.gather(whole, flat.shard)
+    for weight in flat.weights:
+        param = weight.param
+        values = torch.empty_strided(param.shape, weight.original_strides, dtype=param.dtype, device="cpu")
+        donor = nn.Parameter(values.copy_(weight.view_in(whole)), param.requires_grad)
+        donor.__class__ = weight.original_class
+        become(param, donor, users_attributes(param))
 
 
 @torch.no_grad()
