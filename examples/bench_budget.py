@@ -108,7 +108,6 @@ def least_budget(preset: str, shapes: Sequence[tuple[int, int]], **trainer_optio
 
 def run_rank(rank: int, port: int, steps: int, factors: list[float]) -> None:
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank))
-    L.pytorch.utilities.rank_zero_only.rank = rank
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     choices = Choices()

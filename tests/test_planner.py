@@ -191,7 +191,7 @@ class Branching(nn.Embedding):
         (b'{"name": "\xe9"}', "", "not text in UTF-8"),
         (b"[]", "", "holds a JSON list"),
         ({"hidden_size": 8}, "", 'has no "model_type"'),
-        ({"model_type": "lama"}, "", "'lama', which transformers .* does not know"),
+        ({"model_type": "lama"}, "", "'lama', which transformers .* does not know.* mean llama"),
         ({"model_type": "vit"}, "", "vit is not a language model"),
         (LLAMA | {"hidden_size": "wide"}, "", "Could not build a model from"),
         (LLAMA | {"quantization_config": {"bits": 4}}, "", "quantized weights"),

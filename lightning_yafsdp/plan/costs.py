@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from lightning_yafsdp.plan.layers import Layer
-from lightning_yafsdp.plan.layout import Plan
+from lightning_yafsdp.plan.layout import Plan, UnitPlan
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -60,7 +60,7 @@ def traffic(plan: Plan, kept: int = 0, *, replicas: int = 1, unread: Collection[
     """For units called once each, in the model's order. Backward doesn't read those in `unread`, such as embeddings."""
     gathered = [flat for unit in plan.units[: kept + 1] for flat in unit.flats if flat.trainable]
     rotating = plan.units[kept + 1 :]
-    owners = {}
+    owners: dict[int | None, UnitPlan] = {}
     # The first round only brings the buffers to the state in which a steady step finds them.
     for steady in (False, True):
         forward = [(unit, True) for unit in rotating]

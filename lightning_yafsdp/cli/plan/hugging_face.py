@@ -28,6 +28,7 @@ def build(path: Path, changes: dict[str, Any]) -> nn.Module:
         raise ValueError(
             f"{path} has the model_type {kind!r}, which transformers {transformers.__version__} does not know. "
             "Upgrade it, or name a factory that builds the model."
+            + _did_you_mean(kind.lower(), list(transformers.CONFIG_MAPPING.keys()))
         )
     if entries.get("quantization_config"):
         raise ValueError(f"{path} has a quantization_config, and quantized weights cannot be sharded. Remove it.")
@@ -86,8 +87,11 @@ def _check_keys(changes: dict[str, Any], entries: dict[str, Any], config_class: 
     known = [*entries, *inspect.signature(config_class).parameters]
     for key in changes:
         if key not in known:
-            hint = "".join(f" Did you mean {match}?" for match in get_close_matches(key, known, n=1))
-            raise ValueError(f"--set {key}: a {config_class.__name__} has no such entry.{hint}")
+            raise ValueError(f"--set {key}: a {config_class.__name__} has no such entry.{_did_you_mean(key, known)}")
+
+
+def _did_you_mean(word: str, known: list[str]) -> str:
+    return "".join(f" Did you mean {match}?" for match in get_close_matches(word, known, n=1))
 
 
 def _auto_class(config: Any) -> Any:
@@ -95,7 +99,7 @@ def _auto_class(config: Any) -> Any:
     import transformers as hf
 
     kinds = [
-        (auto, mapping[type(config)].__name__)
+        (auto, getattr(mapping[type(config)], "__name__", None))
         for auto, mapping in (
             (hf.AutoModelForSeq2SeqLM, hf.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING),
             (hf.AutoModelForMaskedLM, hf.MODEL_FOR_MASKED_LM_MAPPING),

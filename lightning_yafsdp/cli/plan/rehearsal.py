@@ -132,8 +132,8 @@ def _fused_attention() -> Iterator[None]:
         if value.size(-1) == key.size(-1):
             return stock(query, key, value, attn_mask, 0.0, *rest, **more)
         width = max(value.size(-1), key.size(-1))
-        padded = (t if t.size(-1) == width else F.pad(t, (0, width - t.size(-1))) for t in (query, key, value))
-        return fused(*padded, attn_mask, 0.0, *rest, **more)[..., : value.size(-1)]  # type: ignore[call-arg]
+        q, k, v = (t if t.size(-1) == width else F.pad(t, (0, width - t.size(-1))) for t in (query, key, value))
+        return stock(q, k, v, attn_mask, 0.0, *rest, **more)[..., : value.size(-1)]
 
     F.scaled_dot_product_attention = fused  # type: ignore[assignment]
     try:
