@@ -64,6 +64,7 @@ class Trace:
     groups: dict = field(default_factory=dict)
     storages: dict = field(default_factory=dict)
     written: set = field(default_factory=set)
+    lasting: set = field(default_factory=set)  # the storages that must outlive the job
 
 
 class Checker:
@@ -118,6 +119,8 @@ class CheckedStreams(ThreadStreams):
                 if (identity := storage_id(tensor)) not in self._checker.scratch:
                     ranges.setdefault(_extent(tensor), name)
                     trace.storages[identity] = tensor.untyped_storage()
+                    if tensors is writes or group is not None:  # Gloo's reduce-scatter reads a temporary of its own.
+                        trace.lasting.add(identity)
                     if tensors is writes:
                         trace.written.add(identity)
         if group is not None:
@@ -148,7 +151,7 @@ class CheckedStreams(ThreadStreams):
         while done is not job:
             done, trace = self._unchecked.popleft()
             self._compare(trace)
-            if any(storage_users(identity) == 1 for identity in trace.storages):
+            if any(storage_users(identity) == 1 for identity in trace.lasting):
                 self._checker.report("release", f"memory of {trace.label} was given up before any wait for it")
             self._owners.update(dict.fromkeys(trace.written, trace.label))
         self._compute.append(Trace(self._compute[-1].clock._replace(communication=trace.clock.communication)))

@@ -6,7 +6,7 @@ after a join, so the caching allocator needs no `record_stream`.
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -48,17 +48,33 @@ class CudaStreams(Streams):
         return start.elapsed_time(end) / 1000
 
     def unfinished(self) -> Job | None:
+        torch.cuda.set_device(self._device)  # A new thread starts on device 0, and could open a context there.
         while self._recent and self._recent[0].event.query():
             self._recent.popleft()
         return self._recent[0] if self._recent else None
 
     def close(self) -> None:
+        # A failed run gives up its buffers without a join. Their next users must follow the jobs that are still queued.
+        for user in self._users:
+            user.wait_stream(self._stream)
         self._recent.clear()
 
 
 def nccl_options() -> Any:
     """Where a release runs collectives on the process group's own stream, that one needs the priority too."""
     return dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+
+
+def abort(groups: Sequence[dist.ProcessGroup]) -> None:
+    """Abort NCCL groups together. One at a time, an abort can wait forever for another group's stuck kernel."""
+    backend: Any = groups[0]._get_backend(torch.device("cuda"))
+    backend = getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
+    backend._group_start()
+    try:
+        for group in groups:
+            group.abort()
+    finally:
+        backend._group_end()
 
 
 class CudaMeter:
