@@ -302,6 +302,8 @@ def checking():
     try:
         with (
             mock.patch.object(network, "make_streams", make_checked_streams),
+            # Cutting a group is meant to get in the way of its jobs.
+            mock.patch.object(network, "_cut", modes._disable_current_modes()(network._cut)),
             mock.patch.object(Window, "__init__", open_known_window),
             mock.patch.object(DirectCollectives, "reserve", reserve_scratch),
         ):

@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import programs
 import race_checker
@@ -213,6 +214,15 @@ def test_a_stream_of_another_thread_waits_and_is_waited_for():
         assert "gather" in side.before
         assert "gather" not in fake.current.before
         assert "backward" in submit(fake, streams, "next").event.before
+
+
+def test_the_callers_dispatch_modes_do_not_see_a_job():
+    matrix = torch.ones(2, 2)
+    with fake_cuda(), FlopCounterMode(display=False) as counter:
+        cuda.CudaStreams(CPU).submit("job", lambda: matrix @ matrix, after=Wait.GRADIENT_WRITTEN)
+        assert counter.get_total_flops() == 0
+        matrix.mm(matrix)
+        assert counter.get_total_flops() > 0
 
 
 def test_the_oldest_unfinished_job_is_known():

@@ -223,6 +223,20 @@ def test_a_report_fails_the_launch():
         run_ranks(work, 1)
 
 
+def test_a_run_that_fails_during_a_prefetch_is_no_race():
+    class Raises(Model):
+        def on_train_batch_start(self, batch, index):
+            if index:
+                raise ValueError("planned")
+
+    def work():
+        with pytest.raises(ValueError, match="planned"):
+            programs.train(Raises(SHORT))
+        return race_checker.current().take_reports(), torch._C._len_torch_dispatch_stack()
+
+    assert run_ranks(work) == [([], 0)] * 2
+
+
 def test_ddp_runs_outside_the_checker():
     class Probe(Model):
         def on_train_start(self):

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import _disable_current_modes
 
 from lightning_yafsdp.comm.streams import Job, Streams, Wait
 
@@ -29,7 +30,8 @@ class CudaStreams(Streams):
         self._users.add(torch.cuda.current_stream(self._device))
         for user in self._users:
             self._stream.wait_stream(user)
-        with torch.cuda.stream(self._stream):
+        # The job runs on the caller's thread. Selective checkpointing would take its operators for the layer's.
+        with torch.cuda.stream(self._stream), _disable_current_modes():
             work()
         job.event = self._stream.record_event()
         self._recent.append(job)
