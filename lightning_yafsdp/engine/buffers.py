@@ -16,6 +16,7 @@ from lightning_yafsdp.comm.network import Network
 from lightning_yafsdp.comm.streams import Wait
 from lightning_yafsdp.engine import notices
 from lightning_yafsdp.engine.lent import Lent
+from lightning_yafsdp.engine.modes import unrecorded
 from lightning_yafsdp.engine.state import Flat, Shards, Unit, Weight, allocate
 from lightning_yafsdp.plan.passes import Standing
 from lightning_yafsdp.tensor.private import detached_as, storage_id, storage_users, version
@@ -127,9 +128,7 @@ class WeightBuffers:
         """For a weight whose unit is present."""
         buffer, flat = self._buffer_of[weight.flat.unit], weight.flat
         if flat not in buffer.windows:
-            with torch.inference_mode(False):
-                whole = self._whole(buffer, flat)
-                buffer.windows[flat] = {each: Window(each, each.view_in(whole)) for each in flat.weights}
+            self._make_windows(buffer, flat)
         return buffer.windows[flat][weight]
 
     def review(self, windows: list[Window]) -> None:
@@ -212,6 +211,12 @@ class WeightBuffers:
                 if window.is_viewed:
                     return window.weight
         return None
+
+    @unrecorded
+    def _make_windows(self, buffer: Buffer, flat: Flat) -> None:
+        with torch.inference_mode(False):
+            whole = self._whole(buffer, flat)
+            buffer.windows[flat] = {weight: Window(weight, weight.view_in(whole)) for weight in flat.weights}
 
     def _whole(self, buffer: Buffer, flat: Flat) -> torch.Tensor:
         if flat not in buffer.wholes:

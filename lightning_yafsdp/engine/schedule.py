@@ -9,6 +9,7 @@ from lightning_yafsdp.comm.network import Network
 from lightning_yafsdp.comm.votes import Kind, Request, Tally
 from lightning_yafsdp.engine.buffers import WeightBuffers
 from lightning_yafsdp.engine.gradient_buffers import GradientBuffers
+from lightning_yafsdp.engine.modes import unrecorded
 from lightning_yafsdp.engine.state import Flat, Shards, Unit
 from lightning_yafsdp.plan.passes import Need, Routes, Step, reduce_of, write_script
 
@@ -40,6 +41,7 @@ class Schedule:
         self._first_use: Need | None = None  # of the last training step
         self._awaits_first_use = False
 
+    @unrecorded
     def use(self, unit: Unit, phase: Phase) -> None:
         """Make the unit present: the one entry for forward, backward and recomputation."""
         if unit.is_resident:
@@ -57,6 +59,7 @@ class Schedule:
         """Start the reduce of a flat whose gradients this rank has written."""
         self._reach(reduce_of(flat.index), Phase.BACKWARD, lambda: not self._gradients.is_written(flat))
 
+    @unrecorded
     def ask(self, kind: Kind, label: str, payload: Any = None, *, peaks: tuple[int, ...] = ()) -> Outcome:
         """Serve the other ranks until this request is granted."""
         self.end_pass()
