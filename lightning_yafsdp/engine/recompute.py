@@ -11,60 +11,85 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from lightning_yafsdp.tensor.private import buffer_table
+from lightning_yafsdp.tensor.private import buffer_table, version
 
 _DEPTH = 6  # of the containers and objects among a layer's arguments in which a cache is looked for
-_SHARED = (torch.Tensor, nn.Module, type, types.FunctionType, types.MethodType, types.ModuleType, Exception)
+_SHARED = (torch.Tensor, type, types.FunctionType, types.MethodType, types.ModuleType, Exception)
 
 Call = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+Entry = tuple[dict[str, Any], str, Any]  # a table of a module, a key, and a value for it
 
 
 def recomputed(call: Call, holders: list[nn.Module], device: torch.device, args: Any, kwargs: Any) -> Any:
-    """The second run gets the arguments and module buffers as the first found them, and its changes to them are
+    """The second run gets the arguments, module buffers and modes as the first found them, and its changes to them are
     dropped. So a key-value cache is filled once, and running statistics move once. torch restores RNG and autocast."""
     arguments = _snapshot((args, kwargs), {}, _DEPTH)
-    buffers = [
-        (table, key, b.clone()) for table in map(buffer_table, holders) for key, b in table.items() if b is not None
-    ]
+    inputs = _Inputs(tree_leaves((args, kwargs)), type(holders[0]).__name__)
+    state: list[Entry] = [(vars(module), "training", module.training) for module in holders]
+    for table in map(buffer_table, holders):
+        state += [(table, key, buffer.clone()) for key, buffer in table.items() if buffer is not None]
     first = [(args, kwargs)]
 
-    def run(*_: torch.Tensor) -> Any:
+    def run(_: torch.Tensor) -> Any:
         if first:
             return call(*first.pop())
-        with _in_place_of_buffers(buffers):
-            return call(*_snapshot(arguments, {}, _DEPTH))
+        with _in_place(state):
+            return call(*_snapshot(arguments, inputs.stand_ins(), _DEPTH))
 
-    # These let torch check that the inputs stay unchanged, and tell it whose RNG to restore.
-    inputs = [
-        leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor) and not leaf.is_inference()
-    ]
-    return checkpoint(run, torch.empty(0, device=device), *inputs, use_reentrant=False)
+    # The tensor tells torch whose RNG to restore.
+    result = checkpoint(run, torch.empty(0, device=device), use_reentrant=False)
+    inputs.drop_needless_copies()
+    return result
+
+
+class _Inputs:
+    """A layer may change its input in place, as `ReLU(inplace=True)` does. That shows only afterwards, so activations
+    are copied before each call."""
+
+    def __init__(self, leaves: list[Any], layer: str) -> None:
+        self._layer = layer
+        self._versions = {t: version(t) for t in leaves if isinstance(t, torch.Tensor) and not t.is_inference()}
+        self._copies = {t: t.detach().clone() for t in self._versions if not t.is_leaf}
+
+    def drop_needless_copies(self) -> None:
+        self._copies = {t: old for t, old in self._copies.items() if version(t) != self._versions[t]}
+
+    def stand_ins(self) -> dict[int, Any]:
+        """By the id of the input. They are no leaves, or autograd would not let the layer change them."""
+        for tensor, seen in self._versions.items():
+            if version(tensor) != seen and tensor not in self._copies:
+                raise RuntimeError(
+                    f"An input of {self._layer}, of shape {tuple(tensor.shape)}, was changed in place, so "
+                    "activation_checkpointing cannot run that layer again. Write `x = x + layer(x)` rather than "
+                    "`x += layer(x)`, or pass the layer a `.clone()`."
+                )
+        return {id(tensor): old.detach().requires_grad_().clone() for tensor, old in self._copies.items()}
 
 
 @contextmanager
-def _in_place_of_buffers(buffers: list[tuple[dict[str, Any], str, torch.Tensor]]) -> Iterator[None]:
-    current = [table[key] for table, key, _ in buffers]
-    for table, key, old in buffers:
-        table[key] = old.clone()
+def _in_place(state: list[Entry]) -> Iterator[None]:
+    current = [table[key] for table, key, _ in state]
+    for table, key, old in state:
+        table[key] = old.clone() if isinstance(old, torch.Tensor) else old
     try:
         yield
     finally:
-        for (table, key, _), buffer in zip(buffers, current, strict=True):
-            table[key] = buffer
+        for (table, key, _), value in zip(state, current, strict=True):
+            table[key] = value
 
 
 def _snapshot(value: Any, memo: dict[int, Any], depth: int) -> Any:
     """A copy of the containers and plain objects that shares their tensors."""
     if id(value) in memo:
         return memo[id(value)]
-    if depth == 0 or isinstance(value, _SHARED) or hasattr(value, "__del__"):
+    if depth == 0 or _is_shared(value):
         return value
     if isinstance(value, tuple):
         items = [_snapshot(item, memo, depth - 1) for item in value]
         if all(item is old for item, old in zip(items, value, strict=True)):
             return value
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if not isinstance(value, list | dict | set) and not hasattr(value, "__dict__"):
+    if not isinstance(value, list | dict | set) and not hasattr(value, "__dict__") and not _slots(type(value)):
         return value
     try:
         result = memo[id(value)] = copy.copy(value)
@@ -76,4 +101,18 @@ def _snapshot(value: Any, memo: dict[int, Any], depth: int) -> Any:
                 result[key] = _snapshot(item, memo, depth - 1)
         for name, item in getattr(value, "__dict__", {}).items():
             vars(result)[name] = _snapshot(item, memo, depth - 1)
+        for name in _slots(type(value)):
+            if hasattr(value, name):
+                object.__setattr__(result, name, _snapshot(getattr(value, name), memo, depth - 1))
     return result
+
+
+def _is_shared(value: Any) -> bool:
+    if isinstance(value, nn.Module):  # One without parameters may be a cache.
+        return next(value.parameters(), None) is not None
+    return isinstance(value, _SHARED) or hasattr(value, "__del__")
+
+
+def _slots(cls: type) -> list[str]:
+    members = [member for base in cls.__mro__ if "__slots__" in vars(base) for member in vars(base).values()]
+    return [member.__name__ for member in members if isinstance(member, types.MemberDescriptorType)]
