@@ -1,6 +1,7 @@
 """Refuse what cannot be sharded, before any weight is touched."""
 
 import hashlib
+from collections import defaultdict
 from itertools import zip_longest
 
 import torch
@@ -13,6 +14,12 @@ from lightning_yafsdp.tensor import Sharded
 from lightning_yafsdp.tensor.private import storage_id
 
 _OWN_BEHAVIOUR = ("__torch_function__", "__torch_dispatch__", "to", "cuda")
+_LEAVE_WHOLE = (
+    "If it is frozen, you can leave it whole on every rank, by naming it in the LightningModule's "
+    "`_ddp_params_and_buffers_to_ignore`."
+)
+
+Claims = dict[int, list[tuple[str, torch.Tensor]]]  # the parameters on each storage, with their names
 
 
 def check_same_on_all_ranks(module: nn.Module, settings: str, network: Network) -> None:
@@ -45,7 +52,7 @@ def _describe(name: str, tensor: torch.Tensor, first_name: str) -> str:
 
 def check_parameters(module: nn.Module) -> None:
     ignored = ignored_by_ddp(module)
-    starts: dict[tuple[int, int], str] = {}
+    claims: Claims = defaultdict(list)
     for name, param in module.named_parameters():
         if name in ignored or isinstance(param, Sharded):
             continue
@@ -54,23 +61,48 @@ def check_parameters(module: nn.Module) -> None:
         if not _is_plain(param):
             raise ValueError(
                 f"{name} is a {type(param).__name__} ({param.dtype}, {param.layout}), which cannot be cut into flat "
-                "ranges. Use ordinary dense parameters. If it is frozen, you can leave it whole on every rank, by "
-                "naming it in the LightningModule's `_ddp_params_and_buffers_to_ignore`."
+                f"ranges. Use ordinary dense parameters. {_LEAVE_WHOLE}"
             )
-        if param.numel() and (twin := starts.setdefault(_start(param), name)) != name:
-            raise _aliased(name, twin)
+        _check_apart(name, param, claims)
+        claims[storage_id(param)].append((name, param))
     for prefix, inner in module.named_modules():
         for key, value in [*vars(inner).items(), *inner.named_buffers(recurse=False)]:
-            if type(value) is torch.Tensor and _is_plain(value) and value.numel() and _start(value) in starts:
-                raise _aliased(f"{prefix}.{key}".lstrip("."), starts[_start(value)])
+            is_renewed = hasattr(inner, f"{key}_orig")  # by a hook before each call, as `spectral_norm`'s weight is
+            if type(value) is torch.Tensor and _is_plain(value) and not is_renewed:
+                _check_apart(f"{prefix}.{key}".lstrip("."), value, claims)
+        if isinstance(inner, torch.jit.ScriptModule):
+            _check_scripted([name for name, _ in inner.named_parameters(prefix) if name not in ignored])
 
 
-def _aliased(name: str, twin: str) -> ValueError:
-    return ValueError(
-        f"{name} shares memory with the parameter {twin}, and would stop following it once that is sharded. To tie "
-        "weights, use the same Parameter in both places, and take views such as `.t()` in `forward`. If it is meant "
-        "as a copy, `.clone()` it."
-    )
+def _check_scripted(names: list[str]) -> None:
+    if names:
+        raise ValueError(
+            f"{names[0]} belongs to a TorchScript module, which keeps its parameters where they cannot be sharded. Use "
+            f"the module that it was made from, with `torch.compile` if you like. {_LEAVE_WHOLE}"
+        )
+
+
+def _check_apart(name: str, tensor: torch.Tensor, claims: Claims) -> None:
+    for twin, param in claims.get(storage_id(tensor), ()):
+        if _overlap(tensor, param):
+            raise ValueError(
+                f"{name} shares memory with the parameter {twin}, and would stop following it once that is sharded. To "
+                "tie weights, use the same Parameter in both places, and take views such as `.t()` in `forward`. If it "
+                "is meant as a copy, `.clone()` it."
+            )
+
+
+def _overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Of two tensors on one storage. Loaders often cut many parameters from one, side by side or interleaved."""
+    a, b = _extent(one), _extent(other)
+    if max(a.start, b.start) >= min(a.stop, b.stop):
+        return False
+    if a.start == b.start or (one.is_contiguous() and other.is_contiguous()) or one.dtype != other.dtype:
+        return True
+    start, size = min(a.start, b.start), one.element_size()
+    marks = torch.zeros((max(a.stop, b.stop) - start) // size, dtype=torch.bool, device="cpu")
+    marks.as_strided(one.shape, one.stride(), (a.start - start) // size).fill_(True)
+    return bool(marks.as_strided(other.shape, other.stride(), (b.start - start) // size).any())
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -80,5 +112,8 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return not special and tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
 
 
-def _start(tensor: torch.Tensor) -> tuple[int, int]:
-    return storage_id(tensor), int(tensor.storage_offset()) * tensor.element_size()
+def _extent(tensor: torch.Tensor) -> range:
+    """From its first byte in the storage to its last."""
+    first = int(tensor.storage_offset())
+    count = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(first * tensor.element_size(), (first + count) * tensor.element_size()) if tensor.numel() else range(0)
