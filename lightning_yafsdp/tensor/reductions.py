@@ -26,13 +26,24 @@ def recognise(name: str, arguments: dict[str, Any], tensors: Sequence[torch.Tens
     """What to combine, if the call reduces each tensor to one number."""
     if arguments.get("dim") not in (None, []) or arguments.get("keepdim") or set(arguments) & {"out", "other"}:
         return None
-    is_logical = name in ("any", "all")
-    if not all(t.numel() and (t.dtype == torch.bool if is_logical else t.is_floating_point()) for t in tensors):
+    if not all(t.numel() and _fits_float64(name, t.dtype) for t in tensors):
         return None
+    if arguments.get("dtype") == torch.float64 and any(t.dtype != torch.float64 for t in tensors):
+        return None  # Ranges are reduced in float32.
     if REDUCTIONS[name] != "norm":
         return (REDUCTIONS[name],)
     order = float(arguments.get("ord", 2))
     return ("norm", order) if order > 0 else None
+
+
+def _fits_float64(name: str, dtype: torch.dtype) -> bool:
+    if dtype == torch.bool:
+        return name in ("any", "all", "sum")
+    return dtype.is_floating_point and name not in ("any", "all")
+
+
+def result_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
+    return torch.int64 if name == "sum" and dtype == torch.bool else dtype
 
 
 def reduce(
@@ -47,7 +58,7 @@ def reduce(
         wide = any(local.dtype == torch.float64 for local in held)
         values = list(torch._foreach_norm(held, order, dtype=torch.float64 if wide else torch.float32))
     elif kind == "sum":
-        values = [local.sum(dtype=torch.promote_types(local.dtype, torch.float32)) for local in held]
+        values = [_sum(local) for local in held]
     else:
         values = [local.min() if kind == "min" else local.max() for local in held]
     nothing = torch.full((), -sign * math.inf if is_extreme else 0.0, dtype=torch.float32, device=device)
@@ -61,3 +72,9 @@ def reduce(
     both = torch.stack([partial.mul(sign).nan_to_num(-math.inf, math.inf, -math.inf), partial.isnan().double()])
     combine(both, maximum=True)
     return both[0].mul(sign).masked_fill(both[1] > 0, math.nan)
+
+
+def _sum(local: torch.Tensor) -> torch.Tensor:
+    if local.dtype == torch.bool:
+        return local.count_nonzero().double()
+    return local.sum(dtype=torch.promote_types(local.dtype, torch.float32))

@@ -142,7 +142,7 @@ def _anchor(operator: Operator, arguments: Arguments) -> Sharded | None:
     shape = anchor.shape
     if any(t.shape != shape and torch.broadcast_shapes(t.shape, shape) != shape for t in tensors.values()):
         return None
-    if written or anchor.piece.context.peers.stage is Stage.UPDATE:
+    if written or (shape and anchor.piece.context.peers.stage is Stage.UPDATE):
         return anchor
     for tensor in tensors.values():
         if tensor.requires_grad and torch.is_grad_enabled():
@@ -196,7 +196,7 @@ def _reduce(func: Any, operator: Operator, arguments: Arguments) -> Any:
         if values is not None:
             if name == "mean":
                 values = values / tensors[0].numel()
-            dtypes = [arguments.get("dtype") or tensor.dtype for tensor in whole_pieces]
+            dtypes = [arguments.get("dtype") or reductions.result_dtype(name, t.dtype) for t in whole_pieces]
             cast = {dtype: values.to(whole_pieces[0].device, dtype).unbind() for dtype in set(dtypes)}
             results = {id(t): cast[dtype][i] for i, (t, dtype) in enumerate(zip(whole_pieces, dtypes, strict=True))}
     if not operator.over_lists:
