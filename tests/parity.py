@@ -20,13 +20,14 @@ from unittest import mock
 import lightning as L
 import pytest
 import torch
+import torch._dynamo  # Optimizers import it on first use, which would cost every rank of every launch seconds.
 import torch.nn.functional as F
 from lightning.pytorch.strategies import DDPStrategy
-from ranks import RankFailure, rank, run_ranks, world_size
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_leaves_with_path, tree_map
 
 from lightning_yafsdp import YaFSDPStrategy
+from ranks import RankFailure, rank, run_ranks, world_size
 
 WIDTH, VOCABULARY = 12, 19
 MIXED = {"precision": "bf16-mixed"}

@@ -3,15 +3,16 @@
 from functools import partial
 
 import torch
-from parity import MIXED, Block, Evaluated, Lit, Suite, batches, see
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+from parity import MIXED, Block, Evaluated, Lit, Suite, batches, see
 
 suite = Suite(checked=False, big=True)
 
 
 class Compiler:
-    """A backend that counts graphs and their calls. It traces and partitions as Inductor does, but generates no code."""
+    """A backend that counts graphs and calls. It traces and partitions as Inductor does, but generates no code."""
 
     def __init__(self):
         torch.compiler.reset()

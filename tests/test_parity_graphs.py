@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from parity import MIXED, WIDTH, Block, Lit, Manual, Suite, see
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+from parity import MIXED, WIDTH, Block, Lit, Manual, Suite, see
 
 suite = Suite(big=True)
 case = suite.case

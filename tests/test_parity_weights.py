@@ -8,10 +8,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from parity import MIXED, VOCABULARY, WIDTH, Block, Evaluated, Lit, Suite, batches, see
-from ranks import rank
 from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
+
+from parity import MIXED, VOCABULARY, WIDTH, Block, Evaluated, Lit, Suite, batches, see
+from ranks import rank
 
 suite = Suite(big=True)
 case = suite.case
