@@ -6,6 +6,7 @@ Every save is synced to disk, and every load starts with the checkpoint out of t
 """
 
 import argparse
+import gc
 import logging
 import os
 import statistics
@@ -91,6 +92,7 @@ class Timed(L.LightningModule):
     def measure(self, name: str, action: Callable[[], None]) -> None:
         """Extra memory is the rank's peak on the host, less the optimizer state that a load leaves it with."""
         host = torch.device("cpu")
+        gc.collect()  # An earlier contender's model must not be freed in the middle.
         PeakMemory().restart(host)
         memory = PeakMemory()
         self.trainer.strategy.barrier()

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from lightning_yafsdp.checkpoint.frame import ALIGNMENT
-from lightning_yafsdp.checkpoint.memory import BLOCK, allocate, bytes_of
+from lightning_yafsdp.checkpoint.memory import BLOCK, bytes_of
 from lightning_yafsdp.checkpoint.save import Snapshot
 
 _MOST_WAITING = 8
@@ -79,7 +79,7 @@ class Background:
             # The buffer is kept between saves: touching fresh memory costs more than the copy itself.
             if self._buffer is None or len(self._buffer) < starts[-1]:
                 self._buffer, self._copies = None, []
-                self._buffer = allocate(starts[-1])
+                self._buffer = torch.empty(starts[-1], dtype=torch.uint8, device="cpu")
             self._copies = [
                 self._buffer[start : start + len(piece)].copy_(piece)
                 for start, piece in zip(starts, pieces, strict=False)
