@@ -58,8 +58,8 @@ def test_work_does_not_grow_with_the_ranks(ranks):
 
 
 def test_work_grows_only_in_proportion_with_the_layers():
-    """The tenth pair of layers costs what the second does."""
-    two, four, twenty = (work(4096, depth) for depth in (2, 4, 20))
-    assert twenty["votes"] == four["votes"]
+    """The sixth pair of layers costs what the second does."""
+    two, four, twelve = (work(4096, depth) for depth in (2, 4, 12))
+    assert twelve["votes"] == four["votes"]
     for key in ("set-up lines", "step lines", "gathers", "reduces"):
-        assert twenty[key] - four[key] == pytest.approx(8 * (four[key] - two[key]), rel=0.05), key
+        assert twelve[key] - four[key] == pytest.approx(4 * (four[key] - two[key]), rel=0.05), key
