@@ -152,7 +152,7 @@ def all_reduce():
 def test_a_lone_raw_collective_ends_in_a_timeout_that_names_both_sides(run, case):
     for words in run.last_words():
         assert f"all_reduce ({__file__}:" in words, run
-        assert "rank 1, rank 2: waiting for the other ranks, before" in words, run
+        assert "rank 1, rank 2: waiting for the other ranks while" in words, run
 
 
 def dawdle(folder, count):

@@ -78,11 +78,12 @@ def memory_over(steps, every):
     """For each rank, its resident bytes and Python objects at each validation, after which it saves."""
 
     def work():
-        saving, gauge = ModelCheckpoint("saved", monitor="val_loss", save_last=True), Gauge()
+        gauge = Gauge()
         trainer = make_trainer(
-            2, max_steps=steps, val_check_interval=every, callbacks=[gauge, saving], gradient_clip_val=1
+            2, max_steps=steps, val_check_interval=every, callbacks=[gauge, ModelCheckpoint("saved")]
         )
-        trainer.fit(Model(128), SameBatch(128), batches(8, 128))
+        trainer.fit(Model(160, 3), SameBatch(160), batches(8, 160))
+        assert os.listdir("saved") == [f"epoch=0-step={steps}.ckpt"] or rank() > 0
         return gauge.readings
 
     return run_ranks(work, checked=False, timeout=steps + 200)
@@ -91,7 +92,7 @@ def memory_over(steps, every):
 def test_memory_is_flat():
     for readings in memory_over(120, 15):
         (early_bytes, early_objects), (late_bytes, late_objects) = readings[2], readings[-1]
-        assert late_bytes - early_bytes < 4e6, readings  # Leaking each step's gradients would add 10 MB.
+        assert late_bytes - early_bytes < 4e6, readings  # Leaking each step's gradients would add over 10 MB.
         assert late_objects - early_objects < 2 * 75, readings  # fewer than two a step
 
 

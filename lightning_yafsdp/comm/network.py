@@ -72,7 +72,7 @@ class Network:
         self.broadcast(torch.zeros(1, device=device), "the first collective")
 
     def vote(self, own: Tally) -> Tally:
-        with self.indivisible(), self.waiting_for(f"the other ranks, before {own.first.label}"):
+        with self.indivisible(), self.waiting_for(f"the other ranks while {own.first.label}"):
             return self.votes.cast(own)
 
     def wait(self, job: Job, reason: Wait) -> None:

@@ -5,8 +5,9 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from types import FrameType
 
 import torch
 import torch.distributed as dist
@@ -66,7 +67,7 @@ class Watch:
         if self._board is None or self._stop.is_set():
             return
         self._stop.set()
-        stack = traceback.extract_tb(error.__traceback__) if error else []
+        stack = _places(traceback.walk_tb(error.__traceback__)) if error else []
         if error and is_from_backend(error):  # The collective was the user's, Lightning's or a checkpoint's.
             self._groups_are_broken = True
             error.add_note(str(self.explain(_describe(stack))))
@@ -92,10 +93,8 @@ class Watch:
         return f"{doing}, {self.position}"
 
     def _main_stack(self) -> list[traceback.FrameSummary]:
-        """Without reading source files, which takes long while the main thread is busy."""
         frame = sys._current_frames().get(self._main)
-        places = [(inner.f_code, line) for inner, line in traceback.walk_stack(frame)] if frame else []
-        return [traceback.FrameSummary(code.co_filename, line, code.co_name, line="") for code, line in places[::-1]]
+        return _places(traceback.walk_stack(frame))[::-1] if frame else []
 
     def _is_in_foreign_collective(self) -> bool:
         return any(entry.filename.startswith(_COLLECTIVES) for entry in self._main_stack()[-1:])
@@ -139,6 +138,11 @@ class Watch:
             print(f"RankLostError: {cause}\nRank {self._rank} was {self._report()}. {SEE_DOCS}", file=sys.stderr)
             sys.stderr.flush()
             os._exit(1)
+
+
+def _places(frames: Iterable[tuple[FrameType, int]]) -> list[traceback.FrameSummary]:
+    """Without reading source files, for which a busy rank has no time while the others wait for its answer."""
+    return [traceback.FrameSummary(f.f_code.co_filename, line, f.f_code.co_name, line="") for f, line in frames]
 
 
 def _describe(stack: list[traceback.FrameSummary]) -> str:
