@@ -217,6 +217,7 @@ def train_alone(program, rank):
             nn.utils.clip_grad_norm_(model.parameters(), program.clip)
         optimizer.step()
         if program.validates and step % 2:
+            model.zero_grad()  # as Lightning does before it validates
             with torch.no_grad():
                 model.validation_losses += [
                     model.loss(program.data(batch, rank), batch, rank) for batch in program.validation_batches(rank)
