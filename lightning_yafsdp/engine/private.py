@@ -70,7 +70,7 @@ def forget_lent_weights(module: nn.RNNBase) -> None:
 
 def run_first_after_step(optimizer: Optimizer, hook: Callable[..., None]) -> torch.utils.hooks.RemovableHandle:
     handle = optimizer.register_step_post_hook(hook)
-    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)
+    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
     return handle
 
 

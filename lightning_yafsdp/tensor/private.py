@@ -85,8 +85,8 @@ def buffer_table(module: nn.Module) -> dict[str, Any]:
 def become(param: torch.Tensor, donor: torch.Tensor, attributes: dict[str, Any]) -> None:
     """Give `param` the class and contents of `donor`, in place: optimizers and ties keep pointing at it.
 
-    `torch.utils.swap_tensors` does the same, but drops hooks, and refuses a tensor that an old graph or a weak reference
-    holds. Neither does harm here: the graph keeps the old contents, and the reference keeps the same object.
+    `torch.utils.swap_tensors` does the same, but drops hooks, and refuses a tensor that an old graph or a weak
+    reference holds. Neither does harm here: the graph keeps the old contents, and the reference keeps the same object.
     """
     hooks = gradient_hooks(param), post_accumulate_hooks(param)
     torch.clear_autocast_cache()  # the one holder of weak references that would block the swap

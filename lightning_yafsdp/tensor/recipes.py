@@ -7,7 +7,7 @@ optimizer state that it came from, and the lone rank can repeat the few elementw
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -34,7 +34,7 @@ class Recipe:
         def operand(argument: Any) -> Any:
             if isinstance(argument, Recipe):
                 return argument.replay(gather)
-            return gather(argument()) if isinstance(argument, weakref.ref) else argument
+            return gather(cast(Piece, argument())) if isinstance(argument, weakref.ref) else argument
 
         return self.func(**{name: operand(argument) for name, argument in self.arguments.items()})
 

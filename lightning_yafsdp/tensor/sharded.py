@@ -153,6 +153,6 @@ def users_attributes(tensor: torch.Tensor) -> dict[str, Any]:
 
 # Optimizers and gradient clipping choose their multi-tensor forms by these lists.
 optimizer._foreach_supported_types.append(Sharded)
-_foreach_utils._foreach_supported_types.append(Sharded)
+_foreach_utils._foreach_supported_types.append(Sharded)  # type: ignore[arg-type]
 
 from lightning_yafsdp.tensor import rules  # noqa: E402  (the class and its rules refer to each other)
