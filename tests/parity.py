@@ -234,6 +234,8 @@ def _observe(run):
     torch.manual_seed(0)
     with ExitStack() as stack:
         messages = stack.enter_context(logged_warnings())
+        # Each Trainer would search all installed packages for callbacks.
+        stack.enter_context(mock.patch("lightning.fabric.utilities.registry.entry_points", return_value=[]))
         if case.big:
             stack.enter_context(mock.patch("lightning_yafsdp.engine.linear.DIRECT_FROM", 0))
             stack.enter_context(mock.patch("lightning_yafsdp.plan.layout.BIG", 1))

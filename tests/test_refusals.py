@@ -117,6 +117,33 @@ def test_is_refused_before_any_weight_changes(name):
         assert is_unchanged
 
 
+def test_recomputed_layer_whose_input_changes_after_its_call_is_refused():
+    class Module(Lit):
+        def trunk(self, x):
+            for block in self.blocks:
+                x += block(x)
+            return x
+
+    def work():
+        with pytest.raises(RuntimeError, match=r"input of Block.*changed in place.*x = x \+ layer"):
+            quiet_trainer(YaFSDPStrategy(activation_checkpointing="all")).fit(Module(), batches())
+
+    run_ranks(work, 1)
+
+
+def test_graph_of_a_run_that_has_ended_is_refused():
+    class Module(Lit):
+        def on_train_end(self):
+            self.kept = self.loss(torch.arange(6)[None])
+
+    def work():
+        quiet_trainer(YaFSDPStrategy()).fit(module := Module(), batches(1))
+        with pytest.raises(RuntimeError, match="run of the Trainer that has ended"):
+            module.kept.backward()
+
+    run_ranks(work, 1)
+
+
 suite = Suite()
 case = suite.case
 
