@@ -7,10 +7,12 @@ import io
 import math
 import os
 import pickle
+import random
 import subprocess
 import sys
 import time
 import zipfile
+import zlib
 from collections import OrderedDict
 from pathlib import Path
 
@@ -22,6 +24,7 @@ from hypothesis import strategies as st
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save, torch_save_to_dcp
 
 from lightning_yafsdp.checkpoint import disk
+from lightning_yafsdp.checkpoint.crc import combine_by_hand
 from lightning_yafsdp.checkpoint.frame import Frame
 from lightning_yafsdp.checkpoint.reader import Reader
 from lightning_yafsdp.checkpoint.stored import Stored
@@ -342,3 +345,9 @@ def test_an_idle_object_can_be_sent_to_a_spawned_rank(make, tmp_path):
     checkpointing.load(tmp_path / "a.ckpt", None, None)
     checkpointing.finish()
     assert pickle.loads(pickle.dumps(checkpointing)).load(tmp_path / "a.ckpt", None, None)["a"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("cut", [0, 1, 255, 4099, 5000])
+def test_checksums_combine_without_zlib_ng(cut):
+    data = random.Random(0).randbytes(5000)
+    assert combine_by_hand(zlib.crc32(data[:cut]), zlib.crc32(data[cut:]), len(data) - cut) == zlib.crc32(data)

@@ -13,9 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from zlib_ng.zlib_ng import crc32
-
 from lightning_yafsdp.checkpoint import disk, frame, places
+from lightning_yafsdp.checkpoint.crc import crc32
 
 _MAGIC = b"yafsdp-index-1"
 _LENGTHS = struct.Struct("<2Q")  # of the checkpoint's pickle and of the table of extents, which precede them

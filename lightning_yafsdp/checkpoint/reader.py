@@ -5,9 +5,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from zlib_ng.zlib_ng import crc32, crc32_combine
-
 from lightning_yafsdp.checkpoint import places
+from lightning_yafsdp.checkpoint.crc import crc32, crc32_combine
 from lightning_yafsdp.checkpoint.index import Extent, Index, damaged
 from lightning_yafsdp.checkpoint.memory import BLOCK
 from lightning_yafsdp.checkpoint.outline import label_of_storage

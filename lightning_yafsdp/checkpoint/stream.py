@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import BinaryIO
 
-from zlib_ng.zlib_ng import crc32
-
+from lightning_yafsdp.checkpoint.crc import crc32
 from lightning_yafsdp.checkpoint.sources import Archive, Sources
 
 Opener = Callable[[int], AbstractContextManager[BinaryIO]]

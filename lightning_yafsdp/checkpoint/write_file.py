@@ -7,10 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from zlib_ng.zlib_ng import crc32, crc32_combine
-
 from lightning_yafsdp.checkpoint import disk, places
 from lightning_yafsdp.checkpoint.agree import Task
+from lightning_yafsdp.checkpoint.crc import crc32, crc32_combine
 from lightning_yafsdp.checkpoint.memory import window
 from lightning_yafsdp.checkpoint.sources import Archive, Part, Sources
 from lightning_yafsdp.checkpoint.stream import stream
