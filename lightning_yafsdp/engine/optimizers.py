@@ -32,8 +32,8 @@ def check_optimizer(optimizer: Optimizer) -> None:
         for package in _REFUSED_PACKAGES
     ):
         raise ValueError(
-            f"The optimizer {name} works on the raw memory of whole tensors, or shards its own state, so it cannot step "
-            "on sharded parameters. Use torch.optim.AdamW(fused=True): its state is 1/N per rank here."
+            f"The optimizer {name} works on the raw memory of whole tensors, or shards its own state, so it cannot "
+            "step on sharded parameters. Use torch.optim.AdamW(fused=True): its state is 1/N per rank here."
         )
 
 
