@@ -25,7 +25,7 @@ def recomputed(call: Call, holders: list[nn.Module], device: torch.device, args:
     dropped. So a key-value cache is filled once, and running statistics move once. torch restores RNG and autocast."""
     arguments = _snapshot((args, kwargs), {}, _DEPTH)
     inputs = _Inputs(tree_leaves((args, kwargs)), type(holders[0]).__name__)
-    state: list[Entry] = [(vars(module), "training", module.training) for module in holders]
+    state: list[Entry] = [(table, "training", table["training"]) for table in map(vars, holders) if "training" in table]
     for table in map(buffer_table, holders):
         state += [(table, key, buffer.clone()) for key, buffer in table.items() if buffer is not None]
     first = [(args, kwargs)]
