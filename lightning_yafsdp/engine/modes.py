@@ -8,7 +8,8 @@ import torch
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import _disable_current_modes, _pop_mode, _push_mode
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _REPLAYING = (checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode)
 
