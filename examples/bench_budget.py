@@ -26,16 +26,18 @@ from torch.utils.data import DataLoader
 from arguments import positive
 from lightning_yafsdp import YaFSDPStrategy
 from lightning_yafsdp.plan.budget import parse_size
-from llama import PRESETS, Llama, Shape, next_token_loss
+from llama import Llama, Shape, next_token_loss
 from memory import PeakMemory
 
 RANKS = 2
 M_MMAP_THRESHOLD = -3
 # Where the memory goes differs: to activations, to weights, and to the embedding and the logits.
 BATCH_SHAPES = {"deep": (4, 128), "wide": (1, 64), "wordy": (2, 128)}
-PRESETS["deep"] = Shape(vocabulary=256, width=192, hidden=512, depth=12, heads=3, kv_heads=3)
-PRESETS["wide"] = Shape(vocabulary=256, width=384, hidden=1024, depth=8, heads=6, kv_heads=2)
-PRESETS["wordy"] = Shape(vocabulary=8192, width=256, hidden=704, depth=6, heads=4, kv_heads=4)
+SHAPES = {
+    "deep": Shape(vocabulary=256, width=192, hidden=512, depth=12, heads=3, kv_heads=3),
+    "wide": Shape(vocabulary=256, width=384, hidden=1024, depth=8, heads=6, kv_heads=2),
+    "wordy": Shape(vocabulary=8192, width=256, hidden=704, depth=6, heads=4, kv_heads=4),
+}
 
 
 class Measured(L.LightningModule):
@@ -48,7 +50,7 @@ class Measured(L.LightningModule):
         gc.collect()
         libc.malloc_trim(0)
         self.memory = PeakMemory()
-        self.llama = Llama(preset)
+        self.llama = Llama(SHAPES[preset])
         self.batch_ends: list[float] = []
         self.peak_bytes = 0
 

@@ -8,7 +8,7 @@ Times are the calling thread's CPU time: the model's Python, autograd, the optim
 
 import argparse
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -20,8 +20,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed import fake_pg  # noqa: F401  (registers the backend)
 
 from arguments import positive
+from lightning_yafsdp.cli.plan.solo import InlineStreams
 from lightning_yafsdp.comm import network
-from lightning_yafsdp.comm.streams import Job, Streams, Wait
 from lightning_yafsdp.comm.votes import Tally
 from lightning_yafsdp.engine.engine import Engine, Settings
 from lightning_yafsdp.plan.groups import ShardGroups
@@ -38,22 +38,6 @@ class Unanimous:
 
     def cast(self, own: Tally) -> Tally:
         return own
-
-
-class InlineStreams(Streams):
-    """As on CUDA, the caller's thread issues the collectives."""
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__()
-
-    def _submit(self, job: Job, work: Callable[[], None], after: Wait) -> None:
-        work()
-
-    def _wait(self, job: Job, reason: Wait) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
 
 
 class Fakes(FakeTensorMode):
@@ -78,7 +62,7 @@ def fake_cluster(ranks: int) -> Iterator[Fakes]:
     dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=ranks)
     try:
         with (
-            mock.patch.multiple(network, make_votes=Unanimous, make_streams=InlineStreams),
+            mock.patch.multiple(network, make_votes=Unanimous, make_streams=lambda _: InlineStreams()),
             Fakes() as fakes,
         ):
             yield fakes

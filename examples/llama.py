@@ -37,13 +37,14 @@ PRESETS = {
 }
 
 
-def shape_of(preset: str, depth: int | None = None) -> Shape:
+def shape_of(preset: str | Shape, depth: int | None = None) -> Shape:
     """Return a preset's shape, with `depth` blocks if that is given."""
-    if preset not in PRESETS:
+    shape = PRESETS.get(preset) if isinstance(preset, str) else preset
+    if shape is None:
         raise ValueError(f"There is no preset {preset!r}. Use one of: {', '.join(PRESETS)}.")
     if depth is not None and depth < 1:
         raise ValueError(f"depth={depth} leaves no block. Give 1 or more, or leave it unset for the preset's own.")
-    return replace(PRESETS[preset], depth=depth or PRESETS[preset].depth)
+    return replace(shape, depth=depth or shape.depth)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -98,7 +99,7 @@ class Block(nn.Module):
 class Llama(nn.Module):
     """Maps tokens `[batch, length]` to next-token logits `[batch, length, vocabulary]`."""
 
-    def __init__(self, preset: str = "tiny", depth: int | None = None) -> None:
+    def __init__(self, preset: str | Shape = "tiny", depth: int | None = None) -> None:
         super().__init__()
         self.shape = shape = shape_of(preset, depth)
         self.embedding = nn.Embedding(shape.vocabulary, shape.width)

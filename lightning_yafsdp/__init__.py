@@ -6,8 +6,8 @@ from lightning.pytorch.strategies import StrategyRegistry
 
 from lightning_yafsdp import hydra_config
 from lightning_yafsdp.checkpoint.fill import load_pretrained
+from lightning_yafsdp.monitor import CommunicationMonitor
 from lightning_yafsdp.strategy import YaFSDPStrategy
-from lightning_yafsdp.timeline import CommunicationMonitor
 
 __all__ = ["CommunicationMonitor", "YaFSDPStrategy", "load_pretrained"]
 

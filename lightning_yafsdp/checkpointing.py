@@ -150,20 +150,6 @@ class Checkpointing:
             raise RuntimeError(f"The checkpoint {self._loaded_from} does not fit {what}: {error}") from error
 
 
-def resume_as_rank_zero_does(trainer: Trainer) -> None:
-    """Make this run restore from the path that rank 0 has resolved. Call it once the process group exists.
-
-    Each rank looks for "last", or for SLURM's checkpoint, on its own disk, and skips the restore if it finds none.
-    """
-    connector = trainer._checkpoint_connector
-
-    def resume_start(checkpoint_path: str | Path | None = None, *args: Any, **kwargs: Any) -> None:
-        del connector.resume_start
-        connector.resume_start(trainer.strategy.broadcast(checkpoint_path), *args, **kwargs)
-
-    connector.resume_start = resume_start  # type: ignore[method-assign]
-
-
 def _looks_at_files(callback: object) -> bool:
     """Whether it links to the new file, or finds a free name for the next by asking which exist."""
     if not isinstance(callback, ModelCheckpoint):

@@ -58,5 +58,5 @@ def _keeping_lightnings_logger() -> Iterator[None]:
 
 with _keeping_lightnings_logger():
     YaFSDPStrategy = _twin("strategy").YaFSDPStrategy
-    CommunicationMonitor = _twin("timeline").CommunicationMonitor
+    CommunicationMonitor = _twin("monitor").CommunicationMonitor
 YaFSDPStrategy.register_strategies(import_module("pytorch_lightning.strategies").StrategyRegistry)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
+from lightning.fabric.utilities.optimizer import _optimizers_to_device
 from lightning.fabric.utilities.types import _PATH
 from lightning.pytorch import Trainer
 from lightning.pytorch.core.optimizer import LightningOptimizer
@@ -21,7 +22,7 @@ from typing_extensions import override
 
 from lightning_yafsdp.checkpoint import fill
 from lightning_yafsdp.checkpoint.tree import leaves
-from lightning_yafsdp.checkpointing import Checkpointing, resume_as_rank_zero_does
+from lightning_yafsdp.checkpointing import Checkpointing
 from lightning_yafsdp.comm.network import Network, temporary_team
 from lightning_yafsdp.comm.team import Team
 from lightning_yafsdp.engine.engine import Engine, Settings
@@ -33,7 +34,7 @@ from lightning_yafsdp.options import Options, refusing_unknown_options
 from lightning_yafsdp.plan import summary
 from lightning_yafsdp.plan.groups import ShardGroups
 from lightning_yafsdp.tensor import Sharded
-from lightning_yafsdp.trainer_hooks import TrainerHooks
+from lightning_yafsdp.trainer_hooks import TrainerHooks, resume_as_rank_zero_does
 
 log = logging.getLogger("lightning_yafsdp")
 
@@ -52,7 +53,7 @@ class YaFSDPStrategy(MeetingStrategy):
         shard_size: Ranks that share out one copy of the model, or ``"node"``. By default, all.
         checkpoint_format: ``"file"``, one ordinary .ckpt, or ``"distributed"``, a torch.distributed.checkpoint folder.
         async_checkpoint: Write checkpoints while training goes on.
-        timeout: How long a rank waits for the others, in seconds or as a timedelta.
+        timeout: How long a rank waits for the others, in seconds or as a timedelta (``"h:mm:ss"`` in YAML).
         process_group_backend: By default, NCCL on CUDA and gloo on the CPU.
         start_method: How Lightning starts the ranks, unless torchrun or SLURM did.
     """
@@ -149,6 +150,7 @@ class YaFSDPStrategy(MeetingStrategy):
         )
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
+            _optimizers_to_device(self.optimizers, self.root_device)  # An earlier run left their state on the CPU.
             self._summarize(engine)
         self.setup_precision_plugin()
 
@@ -178,6 +180,7 @@ class YaFSDPStrategy(MeetingStrategy):
         size = self.num_processes if asked == "node" else asked or self.world_size
         return ShardGroups(world_size=self.world_size, shard_size=size)
 
+    @torch.inference_mode(False)
     def _shard(self, provided: Mapping[str, Any] | None = None) -> Engine:
         """At set-up, or before it if a checkpoint is about to provide the weights."""
         module, options = self.lightning_module, self._options

@@ -5,6 +5,7 @@ import logging
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torchmetrics
@@ -23,6 +24,20 @@ SIGTERM, REQUEUE = 1, 2
 def is_interrupted(module: LightningModule) -> bool:
     """Whether an exception has ended the module's run. The public `module.trainer` raises if there is no Trainer."""
     return module._trainer is not None and module._trainer.interrupted
+
+
+def resume_as_rank_zero_does(trainer: Trainer) -> None:
+    """Make this run restore from the path that rank 0 has resolved. Call it once the process group exists.
+
+    Each rank looks for "last", or for SLURM's checkpoint, on its own disk, and skips the restore if it finds none.
+    """
+    connector = trainer._checkpoint_connector
+
+    def resume_start(checkpoint_path: str | Path | None = None, *args: Any, **kwargs: Any) -> None:
+        del connector.resume_start
+        connector.resume_start(trainer.strategy.broadcast(checkpoint_path), *args, **kwargs)
+
+    connector.resume_start = resume_start  # type: ignore[method-assign]
 
 
 class TrainerHooks:
@@ -83,11 +98,10 @@ class TrainerHooks:
         return True
 
     def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        if hasattr(owner, name):
-            before = {name: vars(owner)[name]} if name in vars(owner) else {}
-            vars(owner)[name] = functools.partial(wrapper, getattr(owner, name))
-            self._undo.callback(vars(owner).update, before)
-            self._undo.callback(vars(owner).pop, name)
+        before = {name: vars(owner)[name]} if name in vars(owner) else {}
+        vars(owner)[name] = functools.partial(wrapper, getattr(owner, name))
+        self._undo.callback(vars(owner).update, before)
+        self._undo.callback(vars(owner).pop, name)
 
     def _run_stage(self, run: Callable[[], Any]) -> Any:
         try:

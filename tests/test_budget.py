@@ -17,7 +17,8 @@ from torch.utils.data import DataLoader
 import bench_budget
 from bench_budget import BATCH_SHAPES, Measured, least_budget
 from lightning_yafsdp import YaFSDPStrategy
-from lightning_yafsdp.engine.meter import OperatorMeter, rehearse_first_step
+from lightning_yafsdp.engine.first_update import rehearse_first_step
+from lightning_yafsdp.engine.meter import OperatorMeter
 from lightning_yafsdp.plan import costs, summary
 from lightning_yafsdp.plan.budget import HEADROOM, Demand, choose, format_size, parse_size
 from lightning_yafsdp.plan.groups import ShardGroups

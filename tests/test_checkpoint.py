@@ -1,5 +1,6 @@
 """Checkpoints through the Trainer, on real ranks and against DDP."""
 
+import inspect
 import os
 import re
 import threading
@@ -13,6 +14,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
+from omegaconf import OmegaConf
 from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.utils.data import DataLoader
@@ -345,3 +347,23 @@ def test_ranks_read_only_their_ranges_and_need_little_memory(tmp_path):
         fit(Model(hidden=150_000, depth=16), limit_train_batches=1, callbacks=[AtEpochEnd(measure)])  # 105 MB
 
     run_ranks(work, 2)
+
+
+def test_weights_alone_and_config_objects_in_both_formats(tmp_path):
+    def work():
+        for format in FORMATS:
+            module = Model()
+            module.hparams["config"] = OmegaConf.create({"betas": [0.9, 0.95]})
+            trainer = fit(module, options={"checkpoint_format": format})
+            trainer.save_checkpoint(tmp_path / f"{format}-all")
+            del module.hparams["config"]
+            trainer.save_checkpoint(tmp_path / f"{format}-weights", weights_only=True)
+            other = Model(seed=1)
+            other.predict_step = lambda ids: ids
+            trainer.predict(other, other.train_dataloader(), ckpt_path=tmp_path / f"{format}-weights")
+            assert_same(other.state_dict(), module.state_dict())
+            if "weights_only" in inspect.signature(L.Trainer.fit).parameters:
+                assert_same(resumed(tmp_path / f"{format}-all", weights_only=False), fit(epochs=2).model.state_dict())
+
+    run_ranks(work, 2)
+    assert "optimizer_states" not in torch.load(tmp_path / "file-weights")

@@ -154,6 +154,7 @@ def test_lightning_still_has_the_names_that_are_wrapped():
     epoch_loop, signals = trainer.fit_loop.epoch_loop, trainer._signal_connector
     wrapped = {
         trainer: ["_run_stage"],
+        trainer._checkpoint_connector: ["resume_start"],
         epoch_loop: ["advance", "_broadcast_sigterm_tensor"],
         epoch_loop.val_loop: ["_store_dataloader_outputs"],
         trainer.predict_loop: ["_on_predict_epoch_end"],

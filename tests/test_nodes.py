@@ -100,7 +100,11 @@ def elastic_job(folder):
     def stay():
         (folder / "running").touch()
         while True:
-            model.trainer.strategy.barrier()
+            try:
+                model.trainer.strategy.barrier()
+            except RuntimeError as error:
+                (folder / f"error{dist.get_rank()}").write_text(str(error))
+                raise
 
     saving = ModelCheckpoint("saved", every_n_train_steps=2, save_last=True)
     weights = fit("yafsdp", model, SameBatch(), "last", max_steps=8, callbacks=[saving])
@@ -140,11 +144,15 @@ def kill_node(agent):
 
 
 def test_torchrun_restarts_after_a_node_is_killed(nodes):
+    def errors():
+        return "".join(file.read_text() for file in nodes.folder.glob("error?"))
+
     agents = [start_torchrun(nodes, 0), start_torchrun(nodes, 1)]
     try:
         wait_for(lambda: (nodes.folder / "running").exists() or agents[0].has_ended(), "the first attempt")
         kill_node(agents[1])
-        wait_for(lambda: "No answer from rank 2, rank 3" in agents[0].log or agents[0].has_ended(), "the message")
+        wait_for(lambda: errors() or agents[0].has_ended(), "the message")
+        assert "No answer from rank 2, rank 3" in errors()
         agents[1] = start_torchrun(nodes, 1)
         wait_for(lambda: all(agent.has_ended() for agent in agents), "the second attempt")
     finally:

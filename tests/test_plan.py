@@ -147,7 +147,7 @@ def test_big_leftovers_are_units_and_small_or_tied_ones_are_resident():
     assert unit_names(model) == ["embed", "blocks.0", "blocks.1", "head"]
     head.weight = embed.weight
     model["blocks"][1][1] = model["blocks"][0][1]
-    assert {"embed.weight", "small.weight", "blocks.0.1.weight"} <= set(names_in(plan_of(model).resident))
+    assert {"embed.weight", "small.weight", "blocks.0.1.weight"} <= set(names_in(plan_of(model).units[0]))
 
 
 def test_layers_can_be_chosen_and_a_wrong_choice_lists_what_exists():

@@ -13,30 +13,12 @@ from typing import Any
 import torch
 
 from lightning_yafsdp.checkpoint import disk
+from lightning_yafsdp.checkpoint.dtypes import DTYPE_NAMES
 from lightning_yafsdp.checkpoint.index import Index, damaged, read_index
 from lightning_yafsdp.checkpoint.memory import BLOCK, window
 from lightning_yafsdp.checkpoint.outline import Inert, Layout, Outline, layout_of
 from lightning_yafsdp.checkpoint.reader import Reader
 from lightning_yafsdp.checkpoint.stored import Shelf, Stored
-
-_DTYPE_NAMES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e5m2: "F8_E5M2",
-    torch.complex64: "C64",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint64: "U64",
-    torch.uint32: "U32",
-    torch.uint16: "U16",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
 
 
 class Export:
@@ -79,9 +61,9 @@ class Export:
         position = 0
         for name, layout in self.tensors.items():
             dtype, end = self._dtype_of(layout), position + self._size_of(layout)
-            if dtype not in _DTYPE_NAMES:
+            if dtype not in DTYPE_NAMES:
                 raise ValueError(f"{name} is {dtype}, which safetensors can't hold.")
-            header[name] = {"dtype": _DTYPE_NAMES[dtype], "shape": layout.shape, "data_offsets": (position, end)}
+            header[name] = {"dtype": DTYPE_NAMES[dtype], "shape": layout.shape, "data_offsets": (position, end)}
             position = end
         text = json.dumps(header, separators=(",", ":")).encode()
         return text + b" " * (-len(text) % 8)

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from lightning_yafsdp.checkpoint.stored import Stored
 from lightning_yafsdp.tensor import Sharded
+from lightning_yafsdp.tensor.private import tree_map_only
 
 
 def check_fit(module: torch.nn.Module, state: Mapping[str, Any], strict: bool) -> None:
@@ -57,11 +57,8 @@ def _cut(param: torch.Tensor | None, state: Any) -> Any:
 
 
 def _sharded_like(param: Sharded, source: torch.Tensor) -> Sharded:
-    held = param.piece.held
-    if isinstance(source, Stored):
-        local = source.elements(held)
-    else:
-        local = source.detach().reshape(-1)[held.start : held.stop].clone()
+    piece = param.piece
+    local = source.elements(piece.held) if isinstance(source, Stored) else piece.cut(source.detach()).clone()
     return Sharded.like(param, local.to(param.device))
 
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from lightning_yafsdp.checkpoint.memory import window
 from lightning_yafsdp.checkpoint.outline import Layout
+from lightning_yafsdp.tensor.private import make_wrapper, tree_map_only
 
 Read = Callable[[str, int, memoryview], None]
 
@@ -48,7 +48,7 @@ class Stored(torch.Tensor):
     placed: Layout
 
     def __new__(cls, shelf: Shelf, placed: Layout) -> "Stored":
-        self = torch.Tensor._make_wrapper_subclass(
+        self = make_wrapper(
             cls, placed.shape, placed.stride, placed.offset, dtype=placed.dtype, device=torch.device("cpu")
         )
         self.shelf, self.placed = shelf, placed

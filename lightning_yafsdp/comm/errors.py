@@ -1,10 +1,20 @@
 """The two ways in which a run ends because of other ranks."""
 
+import os
 import re
+from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 SEE_DOCS = "See docs/troubleshooting.md."
+_LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
+
+
+def is_library(file: str) -> bool:
+    """Whether a frame is torch's or this package's, and so not the line to show to the user."""
+    return file.startswith(_LIBRARIES)
+
 
 # Gloo raises plain RuntimeErrors. Most begin with the path of its source file.
 _BACKEND_WORDS = re.compile(r"gloo/|pair closure|NCCL")

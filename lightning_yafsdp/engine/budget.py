@@ -11,19 +11,20 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from lightning_yafsdp.comm.cuda import CudaMeter
 from lightning_yafsdp.comm.votes import Kind
 from lightning_yafsdp.engine.calls import LayerCalls
+from lightning_yafsdp.engine.first_update import rehearse_first_step
 from lightning_yafsdp.engine.loan import Lender
-from lightning_yafsdp.engine.meter import OperatorMeter, Timeline, rehearse_first_step, storages
+from lightning_yafsdp.engine.meter import OperatorMeter, Timeline, storages
 from lightning_yafsdp.engine.optimizers import is_elementwise
 from lightning_yafsdp.engine.updates import Updates
 from lightning_yafsdp.plan import costs
 from lightning_yafsdp.plan.budget import Choice, Demand, format_size
 from lightning_yafsdp.plan.layout import Plan
 from lightning_yafsdp.tensor import Sharded
+from lightning_yafsdp.tensor.private import tree_leaves
 
 
 class Budget:

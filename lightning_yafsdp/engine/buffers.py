@@ -42,11 +42,12 @@ class Window:
     def lend_as(self, cls: type) -> torch.Tensor:
         """A new tensor here, without history, that shares the parameter's attributes."""
         if type(self.tensor) is not torch.Tensor:  # A fake one, which needs its class and attributes.
-            return self.tensor.detach()
-        tensor = detached_as(cls, self.tensor)
-        tensor.__dict__ = self.weight.param.__dict__
-        if isinstance(tensor, Lent):
-            tensor.at_rest = self.weight.param
+            tensor = self.tensor.detach()
+        else:
+            tensor = detached_as(cls, self.tensor)
+            tensor.__dict__ = self.weight.param.__dict__
+        if cls is Lent:
+            tensor.at_rest = self.weight.param  # type: ignore[attr-defined]
         return tensor
 
     def overwrite(self, values: torch.Tensor) -> None:
@@ -59,7 +60,10 @@ class Window:
         if version(self.tensor) != self.version:
             self.version = version(self.tensor)
             piece = self.weight.param.piece
-            piece.local.copy_(piece.cut(self.tensor))
+            values = piece.cut(self.tensor)
+            if values.dtype != piece.local.dtype:  # Lowered. What the model left alone keeps its full precision.
+                values = torch.where(values == piece.local.to(values.dtype), piece.local, values)
+            piece.local.copy_(values)
             piece.context.note_write()
 
 

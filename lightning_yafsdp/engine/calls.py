@@ -80,14 +80,16 @@ class LayerCalls:
         for weight in lowered:
             weight.flat.called_under_autocast = under_autocast
         is_compiled = compiler is not None or self.wrap.compiled is not None or self._has_compiled_part
-        on_trial = is_compiled and under_autocast and lowering.needs_trial(self._kind, self)
+        # What a layer does with its weights can depend on each of these.
+        kind = self._kind, self.layer.module.training, torch.is_grad_enabled(), under_autocast
+        on_trial = is_compiled and bool(lowered) and not lowering.trusts(kind, self)
         if is_compiled and not on_trial:
-            loan.lend_to_compiled(may_lower=under_autocast and lowering.trusts(self._kind))
+            loan.lend_to_compiled()
         else:
             loan.lend(self._stock)
         saved = SavedTensors(loan.windows, self._lender.open, self.observe)
         with (
-            lowering.trial(self._kind, lowered) if on_trial else nullcontext(),
+            lowering.trial(kind, lowered) if on_trial else nullcontext(),
             torch.autograd.graph.saved_tensors_hooks(saved.pack, saved.unpack),
         ):
             return private.call_under(

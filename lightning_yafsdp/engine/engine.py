@@ -1,7 +1,7 @@
-"""One sharded run of one module. The strategy talks to this class alone."""
+"""One sharded run of one module: builds the engine's parts, brackets each step, and takes them apart again."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -22,6 +22,7 @@ from lightning_yafsdp.engine.loan import Lender
 from lightning_yafsdp.engine.lowering import Lowering
 from lightning_yafsdp.engine.module_buffers import ModuleBuffers
 from lightning_yafsdp.engine.notices import Notices
+from lightning_yafsdp.engine.patches import patched_torch
 from lightning_yafsdp.engine.peers import PeersInRun
 from lightning_yafsdp.engine.private import forget_lent_weights, ignored_by_ddp
 from lightning_yafsdp.engine.schedule import Phase, Schedule
@@ -88,6 +89,8 @@ class Engine:
             fixed = self.recomputed or None
             chooser = partial(choose, budget=settings.memory_budget, recomputed=fixed, keep_all=settings.keep_all)
             self.budget = Budget(chooser, self.plan, stack, lender, self.updates, module, network.device)
+        self._patches = ExitStack()
+        self._patches.enter_context(patched_torch())
 
     @contextmanager
     def step(self, batch: Any, *, training: bool, share_buffers: bool) -> Iterator[None]:
@@ -128,8 +131,10 @@ class Engine:
         self.schedule.ask(kind, label)
         self.network.join(Wait.COMMUNICATOR_IDLE)
 
+    @torch.inference_mode(False)
     def close(self, *, unshard: bool) -> None:
         """Leave the module alone. Only `unshard` needs the other ranks."""
+        self._patches.close()
         if self.budget is not None:
             self.budget.close()
         self.updates.close()
@@ -140,6 +145,7 @@ class Engine:
         self._context.peers = self._after_run
         self._context.note_write()
         if unshard:
+            self.module_buffers.make_whole()
             sharding.unshard(self.shards, self.network)
         for module in self._module.modules():
             if isinstance(module, nn.RNNBase):

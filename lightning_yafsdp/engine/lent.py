@@ -5,6 +5,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_yafsdp.tensor import Sharded, private
+
+
+def assign_data(plain: torch.Tensor, value: torch.Tensor) -> None:
+    torch.Tensor.data.__set__(plain, value.whole() if isinstance(value, Sharded) else value)  # type: ignore[attr-defined]
+
 
 class Lent(torch.Tensor):
     """A plain tensor to every operator. Writes through `.data` count as changes, so that they reach the shard, and what
@@ -13,7 +19,7 @@ class Lent(torch.Tensor):
     __slots__ = ("at_rest",)  # Its `__dict__` is the parameter's.
     at_rest: torch.Tensor
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = private.no_torch_function  # type: ignore[assignment]
 
     @property
     def data(self) -> torch.Tensor:
@@ -21,7 +27,7 @@ class Lent(torch.Tensor):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        assign_data(self, value)
 
     @property
     def grad(self) -> torch.Tensor | None:

@@ -21,7 +21,8 @@ def suits(weight: Weight) -> bool:
 
 def forward(module: torch.nn.Linear, weight: Weight, backward: Backward, input: torch.Tensor) -> torch.Tensor:
     lent = module.weight
-    if lent.requires_grad and _is_ordinary(input):
+    # The layer may have put in a tensor of its own, as `torch.func.functional_call` does.
+    if getattr(lent, "at_rest", None) is weight.param and lent.requires_grad and _is_ordinary(input):
         return _DirectLinear.apply(input, lent, module.bias, weight, backward)
     return F.linear(input, lent, module.bias)
 

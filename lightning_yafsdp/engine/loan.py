@@ -42,7 +42,7 @@ class Loan:
         # An enclosing call may have lent some already, and `torch.func.functional_call` puts in tensors of its own.
         self.weights = [weight for weight, ((table, key), *_) in places.items() if table.get(key) is weight.param]
         self.windows: dict[int, Window] = {}  # by storage
-        self._placed: list[tuple[Weight, Window | None, torch.Tensor]] = []
+        self._placed: list[tuple[Weight, Window, torch.Tensor]] = []
         self._rerouted: list[nn.Module] = []
         for weight in self.weights:
             weight.calls += 1
@@ -61,12 +61,8 @@ class Loan:
                 continue
             self._rerouted.append(module)
 
-    def lend_to_compiled(self, *, may_lower: bool) -> None:
-        exact = [weight for weight in self.weights if weight.flat.is_lowered and not may_lower]
-        self._place([weight for weight in self.weights if weight not in exact], torch.Tensor)
-        for weight in exact:
-            param = weight.param
-            self._put(weight, None, param.clone() if param.requires_grad and torch.is_grad_enabled() else param.whole())
+    def lend_to_compiled(self) -> None:
+        self._place(self.weights, torch.Tensor)
 
     def take_back(self) -> list[Window]:
         for module in self._rerouted:
@@ -77,10 +73,9 @@ class Loan:
             for table, key in self._places[weight]:
                 if table.get(key) is tensor:
                     table[key] = weight.param
-            if window is not None:
-                if private.storage_id(tensor) != window.storage_id:  # The module assigned to `.data`.
-                    window.overwrite(tensor.detach())
-                window.keep_changes()
+            if private.storage_id(tensor) != window.storage_id:  # The module assigned to `.data`.
+                window.overwrite(tensor.detach())
+            window.keep_changes()
         # The graph holds `windows` through its hooks, and must not hold the buffers.
         windows = list(self.windows.values())
         self.windows.clear()
@@ -90,13 +85,10 @@ class Loan:
     def _place(self, weights: list[Weight], cls: type) -> None:
         windows = [self._lender.buffers.window(weight) for weight in weights]
         for window, tensor in zip(windows, self._view(windows, cls), strict=True):
-            self._put(window.weight, window, tensor)
-
-    def _put(self, weight: Weight, window: Window | None, tensor: torch.Tensor) -> None:
-        self._placed.append((weight, window, tensor))
-        for table, key in self._places[weight]:
-            if table.get(key) is weight.param:
-                table[key] = tensor
+            self._placed.append((window.weight, window, tensor))
+            for table, key in self._places[window.weight]:
+                if table.get(key) is window.weight.param:
+                    table[key] = tensor
 
     def _view(self, windows: list[Window], cls: type) -> list[torch.Tensor]:
         """New tensors on the windows, whose gradients go to their parameters."""

@@ -40,13 +40,11 @@ class Lowering:
             flats = sorted(flat.index for flat in self.read_exactly)
             self._schedule.ask(Kind.ERRAND, f"switching the flats {flats} to fp32", ("stop lowering", flats))
 
-    def needs_trial(self, kind: Hashable, layer: Hashable) -> bool:
-        if kind not in self._trusted:
-            self._on_trial.add(layer)
-        return layer in self._on_trial
-
-    def trusts(self, kind: Hashable) -> bool:
-        return self._trusted[kind]
+    def trusts(self, kind: Hashable, layer: Hashable) -> bool:
+        """Whether a compiled layer may have plain, lowered weights. A no holds for the rest of the step."""
+        if not self._trusted.get(kind):
+            self._on_trial.add((kind, layer))
+        return (kind, layer) not in self._on_trial
 
     @contextmanager
     def trial(self, kind: Hashable, weights: list[Weight]) -> Iterator[None]:
@@ -68,7 +66,12 @@ class Lowering:
         finally:
             for param in watched:
                 param.__class__ = Sharded
-        self._trusted.setdefault(kind, wanted.isdisjoint(weight.flat for weight in weights))
+        flats = {weight.flat for weight in weights}
+        if all(flat.called_under_autocast for flat in flats):
+            if kind not in self._trusted:
+                self._trusted[kind] = wanted.isdisjoint(flats)
+            if not self._trusted[kind]:  # so that it can be compiled from the next step on
+                wanted.update(flats)
 
     def _stop(self, indices: list[int]) -> None:
         for flat in (self._shards.flats[index] for index in indices):

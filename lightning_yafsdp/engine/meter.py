@@ -1,17 +1,14 @@
 """Measure the memory that tensors take, and foresee what they would take in another plan."""
 
 import weakref
-from collections import defaultdict
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from lightning_yafsdp.tensor import Sharded
-from lightning_yafsdp.tensor.private import in_backward
+from lightning_yafsdp.tensor.private import in_backward, tree_leaves
 
 
 class Meter(Protocol):
@@ -57,7 +54,7 @@ class OperatorMeter(TorchDispatchMode):
                     self._follow(storage)
         return result
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, *exception: Any) -> None:  # torch's has no types, so it would not count as a Meter's.
         super().__exit__(*exception)
 
     def _follow(self, storage: torch.UntypedStorage) -> None:
@@ -119,31 +116,6 @@ class Timeline:
         self._peaks = np.maximum(self._peaks, self._spared + self._meter.peak)
         self._meter.reset_peak()
         self._spared[: layer + 1] += size
-
-
-def rehearse_first_step(optimizer: Optimizer, device: torch.device) -> tuple[int, int]:
-    """Bytes of state and of temporaries that an elementwise optimizer is about to allocate, found on meta tensors."""
-    groups = [_stand_in(group, device) for group in optimizer.param_groups]
-    probe = type(optimizer).__new__(type(optimizer))
-    probe.__setstate__({"defaults": dict(optimizer.defaults), "state": defaultdict(dict), "param_groups": groups})
-    with OperatorMeter() as meter:
-        probe.step()
-        meter.count(list(probe.state.values()))
-    state, temporaries = meter.live, meter.peak - meter.live
-    probe.state.clear()
-    fused = all(group.get("fused") for group in optimizer.param_groups)
-    return state, 0 if fused else temporaries
-
-
-def _stand_in(group: dict[str, Any], device: torch.device) -> dict[str, Any]:
-    ranges = [p.piece.local if isinstance(p, Sharded) else p for p in group["params"] if p.grad is not None]
-    # With many ranks most ranges are empty, and operators are much faster on the CPU than on the meta device.
-    params = [torch.empty_like(local, device="meta" if local.numel() else "cpu") for local in ranges]
-    for param in params:
-        param.grad = torch.empty_like(param)
-    # torch picks its multi-tensor forms by the device, and has no fused ones for meta tensors.
-    foreach = device.type == "cuda" if group.get("foreach") is None else group["foreach"]
-    return group | {"params": params, "lr": float(group["lr"]), "foreach": foreach, "fused": False, "capturable": False}
 
 
 def storages(tree: Any) -> list[torch.UntypedStorage]:

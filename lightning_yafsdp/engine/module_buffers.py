@@ -8,6 +8,7 @@ from lightning_yafsdp.comm.votes import Kind
 from lightning_yafsdp.engine.private import ignored_by_ddp
 from lightning_yafsdp.engine.schedule import Schedule
 from lightning_yafsdp.engine.state import allocate
+from lightning_yafsdp.tensor import Sharded
 from lightning_yafsdp.tensor.private import buffer_table
 
 _ALIGNMENT = 16  # bytes
@@ -15,7 +16,7 @@ _ALIGNMENT = 16  # bytes
 
 class ModuleBuffers:
     def __init__(self, root: nn.Module, schedule: Schedule, network: Network) -> None:
-        self._schedule, self._network = schedule, network
+        self._root, self._schedule, self._network = root, schedule, network
         ignored = ignored_by_ddp(root)
         self._places = [
             (buffer_table(module), key)
@@ -29,9 +30,16 @@ class ModuleBuffers:
         found = (table[key] for table, key in self._places if key in table)
         return list(dict.fromkeys(b for b in found if b is not None and b.layout == torch.strided and b.numel()))
 
+    def make_whole(self) -> None:
+        """A buffer that was computed from a weight during the run is sharded like it."""
+        for table in map(buffer_table, self._root.modules()):
+            for key, buffer in table.items():
+                if isinstance(buffer, Sharded):
+                    table[key] = buffer.whole().cpu()
+
     def follow_rank_zero(self) -> None:
-        buffers = self.tensors() if self._network.groups.world_size > 1 else []
-        if not buffers:
+        buffers = [buffer for buffer in self.tensors() if not isinstance(buffer, Sharded)]
+        if not buffers or self._network.groups.world_size == 1:
             return
         sizes = [-(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT for buffer in buffers]
         self._schedule.ask(Kind.MEETING, f"sharing {len(buffers)} module buffers of {sum(sizes)} bytes")

@@ -3,12 +3,12 @@
 import sys
 import zlib
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from types import CodeType
 from typing import Any
 
 import torch
 
+from lightning_yafsdp.comm.errors import is_library
 from lightning_yafsdp.comm.network import Network
 from lightning_yafsdp.comm.streams import Wait
 from lightning_yafsdp.comm.votes import Kind
@@ -23,8 +23,6 @@ from lightning_yafsdp.tensor.piece import Peers, Piece, Reduction, Stage
 
 # How all ranks know a tensor: a weight's index, then nothing, "grad", or an optimizer's index and a key of its state.
 Name = tuple[Any, ...]
-
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 
 
 class PeersInRun(Peers):
@@ -88,12 +86,14 @@ class PeersInRun(Peers):
             self._note_exact_use(weight)
 
     def _meet_before_write(self, pieces: Sequence[Piece]) -> None:
-        """A rank that is behind may still want the old values. One meeting serves a whole loop of writes."""
+        """A rank that is behind may still want the old values. Once a run has shown that its ranks read nothing alone,
+        one meeting serves a whole loop of writes. Should one then read in the middle, the ranks disagree, loudly."""
         self._lender.backward.phase()
-        named = next((name for piece in pieces if (name := self._name(piece))), None)
+        named = min(filter(None, map(self._name, pieces)), key=lambda name: name[0], default=None)
         if named is None:
             return
-        if (self._schedule.votes, writer := _calling_code()) != self._last_write:
+        is_cautious = self._schedule.has_served_one_rank or self._updates.completed < 2
+        if (self._schedule.votes, writer := _calling_code()) != self._last_write or is_cautious:
             self._schedule.ask(Kind.MEETING, f"writing to {self._describe(named)}")
             self._last_write = self._schedule.votes, writer
         if len(named) != 2:  # Gradients are not saved.
@@ -173,6 +173,6 @@ def _temporary(piece: Piece) -> str:
 
 def _calling_code() -> CodeType | None:
     frame: Any = sys._getframe()
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+    while frame is not None and is_library(frame.f_code.co_filename):
         frame = frame.f_back
     return None if frame is None else frame.f_code

@@ -1,4 +1,4 @@
-"""The private names of torch's modules and optimizers that the engine relies on. Each has a test."""
+"""The private names of torch's modules and optimizers that the engine relies on."""
 
 import inspect
 from collections.abc import Callable, Collection
@@ -16,6 +16,19 @@ def ignored_by_ddp(module: nn.Module) -> Collection[str]:
     return marked | set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
+class _LeftOutOfCopies:
+    """Recurrent and parametrized modules copy their whole `__dict__`."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
+
+
 class CallWrap:
     """Sends a module's calls, hooks included, through `wrapper`.
 
@@ -24,7 +37,7 @@ class CallWrap:
     """
 
     def __init__(self, module: nn.Module, wrapper: Callable[..., Any]) -> None:
-        self._module, self._wrapper = module, wrapper
+        self._module, self._wrapper = module, _LeftOutOfCopies(wrapper)
         self.compiled: Callable[..., Any] | None = None
         self.eager: Callable[..., Any] = partial(nn.Module._call_impl, module)
         # Dynamo goes straight to `forward` while this is the stock method.
@@ -66,6 +79,11 @@ def convolve(module: Any, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor
 def forget_lent_weights(module: nn.RNNBase) -> None:
     """Recurrent modules keep a list of their weights, which they renew whenever they find other ones."""
     module._flat_weights = [getattr(module, name, None) for name in module._flat_weights_names]
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    """Wrappers that skip `Optimizer.__init__` have none."""
+    return hasattr(optimizer, "_optimizer_step_pre_hooks")
 
 
 def run_first_after_step(optimizer: Optimizer, hook: Callable[..., None]) -> torch.utils.hooks.RemovableHandle:

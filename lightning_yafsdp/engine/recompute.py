@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from lightning_yafsdp.tensor.private import buffer_table, version
+from lightning_yafsdp.tensor.private import buffer_table, tree_leaves, version
 
 _DEPTH = 6  # of the containers and objects among a layer's arguments in which a cache is looked for
 _SHARED = (torch.Tensor, type, types.FunctionType, types.MethodType, types.ModuleType, Exception)

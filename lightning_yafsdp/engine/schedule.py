@@ -32,6 +32,7 @@ class Schedule:
         self.services: dict[str, Callable[..., Any]] = {}
         self.across_groups = True  # whether this rank's next backward pass is the last before an optimizer step
         self.votes = 0
+        self.has_served_one_rank = False  # with an errand that not all ranks asked for
         self.own_signals = self.agreed_signals = 0
         self._routes = Routes()
         self._steps: list[Step] = []
@@ -160,6 +161,7 @@ class Schedule:
             steps, self._steps_cross_groups = first.payload
             self._adopt(steps)
         elif first.kind == Kind.ERRAND:
+            self.has_served_one_rank |= not tally.unanimous
             result = self.services[first.payload[0]](*first.payload[1:])
         elif first.kind == Kind.SETTLE:
             self.services["settle"](tally.bits, first.payload)

@@ -11,7 +11,7 @@ from lightning_yafsdp.engine.state import Flat, Shards, Unit, Weight, allocate
 from lightning_yafsdp.plan.layout import FlatPlan, Plan, Slot
 from lightning_yafsdp.tensor import Sharded
 from lightning_yafsdp.tensor.piece import Context, Piece
-from lightning_yafsdp.tensor.private import become
+from lightning_yafsdp.tensor.private import IS_PARAMETER, become
 from lightning_yafsdp.tensor.sharded import users_attributes
 
 
@@ -83,7 +83,7 @@ def _put_at_rest(param: Any, slot: Slot, flat: Flat, index: int, context: Contex
     strides = torch.empty_like(param, device="meta").stride() if type(param) is original_class else None
     piece = Piece(flat.shard[slot.span.in_chunk(context.shard_rank)], slot.span, context, slot.name, is_parameter=True)
     donor = _at_rest_class(original_class)(piece, slot.shape).requires_grad_(param.requires_grad)
-    become(param, donor, users_attributes(param) | {"piece": piece, "_is_param": True})
+    become(param, donor, users_attributes(param) | {"piece": piece, IS_PARAMETER: True})
     return Weight(
         index=index,
         slot=slot,

@@ -1,5 +1,7 @@
 """Bracket each optimizer step: meet before it, and drop what was gathered of the weights that it changes."""
 
+import zlib
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +14,7 @@ from lightning_yafsdp.comm.votes import Kind
 from lightning_yafsdp.engine.gradient_buffers import GradientBuffers
 from lightning_yafsdp.engine.loan import Lender
 from lightning_yafsdp.engine.optimizers import Unwrapped, check_optimizer, is_elementwise, shard_state
-from lightning_yafsdp.engine.private import run_first_after_step
+from lightning_yafsdp.engine.private import has_step_hooks, run_first_after_step
 from lightning_yafsdp.engine.state import Shards
 from lightning_yafsdp.tensor.piece import Context, Stage
 
@@ -37,9 +39,10 @@ class Updates:
         if any(optimizer is known for known in self.optimizers):
             return
         check_optimizer(optimizer)
+        self._order_as_rank_zero_does(optimizer)
         shard_state(optimizer)
         self.optimizers.append(optimizer)
-        if hasattr(optimizer, "_optimizer_step_pre_hooks"):  # Else it only looks like one, and follows the rules.
+        if has_step_hooks(optimizer):  # Else it only looks like one, and follows the rules.
             self._handles += [
                 optimizer.register_step_pre_hook(self._before),
                 run_first_after_step(optimizer, self._after),
@@ -54,6 +57,21 @@ class Updates:
         self.interrupt()
         for handle in self._handles:
             handle.remove()
+
+    def _order_as_rank_zero_does(self, optimizer: Optimizer) -> None:
+        """Groups that were built from a set of names have another order in each process. Collectives and checkpoints
+        go by position."""
+        weights = self._shards.by_param
+        groups = [group["params"] for group in optimizer.param_groups]
+        own = [[weights[param].index if param in weights else -1 for param in params] for params in groups]
+        digest = zlib.crc32(repr([sorted(indices) for indices in own]).encode())
+        label = f"setting up {type(optimizer).__name__} for {sum(map(len, own))} parameters ({digest:08x})"
+        orders = self._lender.schedule.ask(Kind.MEETING, label, own).tally.first.payload
+        for params, indices, order in zip(groups, own, orders, strict=True):
+            by_index: dict[int, list[torch.Tensor]] = defaultdict(list)
+            for index, param in zip(indices, params, strict=True):
+                by_index[index].append(param)
+            params[:] = [by_index[index].pop(0) for index in order]
 
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Lightning runs forward and backward inside the step, as its closure. The update begins after that."""

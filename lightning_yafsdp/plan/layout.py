@@ -65,10 +65,6 @@ class Plan:
     units: tuple[UnitPlan, ...]  # the resident unit, then the others in the model's order
     shard_size: int
 
-    @property
-    def resident(self) -> UnitPlan:
-        return self.units[0]
-
     def flats(self) -> Iterator[FlatPlan]:
         return (flat for unit in self.units for flat in unit.flats)
 

@@ -1,4 +1,4 @@
-"""Sort torch's operators by the rule that they follow, from their schemas and tags."""
+"""Sort torch's operators by the rule that they follow, from their schemas and tags. See Note [Rules]."""
 
 import functools
 from dataclasses import dataclass

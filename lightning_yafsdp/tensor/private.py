@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils import _pytree
 
 PackHook = Callable[[torch.Tensor], Any]
 UnpackHook = Callable[[Any], torch.Tensor]
@@ -15,6 +16,13 @@ storage_id: Callable[[torch.Tensor], int] = torch._C._storage_id  # type: ignore
 storage_users: Callable[[int], int] = torch._C._storage_Use_Count
 # A tensor of the given class that shares another's memory and version, but not its history.
 detached_as: Callable[[type, torch.Tensor], torch.Tensor] = torch.Tensor._make_subclass
+# For subclasses: one that has no memory of its own, and one that leaves torch's functions alone.
+make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+# The attribute that makes a tensor of any class count as a Parameter.
+IS_PARAMETER = "_is_param"
+# Nested containers.
+tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -38,6 +46,17 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def enclosing_saved_tensor_hooks() -> tuple[PackHook, UnpackHook] | None:
     return torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[attr-defined]
+
+
+def pop_saved_tensor_hooks() -> tuple[PackHook, UnpackHook]:
+    hooks = enclosing_saved_tensor_hooks()
+    assert hooks is not None
+    torch._C._autograd._pop_saved_tensors_default_hooks()
+    return hooks
+
+
+def push_saved_tensor_hooks(pack: PackHook, unpack: UnpackHook) -> None:
+    torch._C._autograd._push_saved_tensors_default_hooks(pack, unpack)
 
 
 def in_function_transform() -> bool:

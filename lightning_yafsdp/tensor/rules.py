@@ -15,12 +15,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
 from lightning_yafsdp.tensor import recipes, reductions
 from lightning_yafsdp.tensor.operators import Operator, Rule, classify
 from lightning_yafsdp.tensor.piece import Piece, Stage
-from lightning_yafsdp.tensor.private import in_backward
+from lightning_yafsdp.tensor.private import in_backward, tree_leaves, tree_map
 from lightning_yafsdp.tensor.sharded import Sharded
 
 Arguments = dict[str, Any]
@@ -144,13 +143,15 @@ def _anchor(operator: Operator, arguments: Arguments) -> Sharded | None:
         return None
     if written or (shape and anchor.piece.context.peers.stage is Stage.UPDATE):
         return anchor
+    if shape.numel() == 1:  # Such results get logged, and read later by rank 0 alone.
+        return None
     for tensor in tensors.values():
         if tensor.requires_grad and torch.is_grad_enabled():
             return None
         if isinstance(tensor, Sharded):
             if _may_meet_a_batch(tensor):
                 return None
-        elif tensor.ndim or not shape:
+        elif tensor.ndim:
             return None
     return anchor
 

@@ -10,8 +10,9 @@ from torch.optim import optimizer
 from torch.utils import _foreach_utils
 
 from lightning_yafsdp.tensor.piece import Piece, Stage
+from lightning_yafsdp.tensor.private import IS_PARAMETER, make_wrapper, no_torch_function
 
-OWN_ATTRIBUTES = ("piece", "is_view", "_is_param")
+OWN_ATTRIBUTES = ("piece", "is_view", IS_PARAMETER)
 
 
 class Sharded(torch.Tensor):
@@ -21,17 +22,15 @@ class Sharded(torch.Tensor):
     piece: Piece
     is_view = False  # True unless it is all of its piece, in order
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     @staticmethod
     def __new__(cls, piece: Piece, shape: torch.Size, view: torch.Tensor | None = None) -> "Sharded":
         local = piece.local
         if view is None:
-            self = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=local.dtype, device=local.device)
+            self = make_wrapper(cls, shape, dtype=local.dtype, device=local.device)
         else:
-            self = torch.Tensor._make_wrapper_subclass(
-                cls, shape, view.stride(), view.storage_offset(), dtype=view.dtype, device=local.device
-            )
+            self = make_wrapper(cls, shape, view.stride(), view.storage_offset(), dtype=view.dtype, device=local.device)
             self.is_view = not (view.is_contiguous() and view.numel() == piece.span.numel and view.dtype == local.dtype)
         self.piece = piece
         return self

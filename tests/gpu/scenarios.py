@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 import programs
+from lightning_yafsdp import YaFSDPStrategy
 from programs import Model, Program
 from ranks import rank, run_ranks
 
@@ -108,7 +109,24 @@ def steady_step(machine, options):
     assert len(set(model.in_use[2:])) == 1 or machine.backend == "gloo", model.in_use
 
 
-SCENARIOS = ["parity", "mixed_precision", "stress", "steady_step"]
+def budget_and_checkpoints(machine, options):
+    """Neither a measured plan nor a way of saving changes a number."""
+    program = Program(ranks=machine.ranks)
+    batches = programs.loader(program, range(program.batches), rank())
+
+    def fit(epochs, path=None, **settings):
+        strategy = YaFSDPStrategy(process_group_backend=machine.backend, **settings)
+        trainer = programs.make_trainer(program, strategy=strategy, max_epochs=epochs, **options)
+        trainer.fit(Model(program), batches, ckpt_path=path)
+        return trainer
+
+    straight = fit(2).lightning_module.state_dict()
+    for name in ("file", "distributed"):
+        fit(1, memory_budget="1GiB", checkpoint_format=name).save_checkpoint(name)
+        torch.testing.assert_close(fit(2, name).lightning_module.state_dict(), straight)
+
+
+SCENARIOS = ["parity", "mixed_precision", "stress", "steady_step", "budget_and_checkpoints"]
 
 
 def _python(*arguments):

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from lightning_yafsdp.checkpoint.fill.recipe import History, Layout, Recipe
+from lightning_yafsdp.tensor.private import IS_PARAMETER, make_wrapper, no_torch_function
 from lightning_yafsdp.tensor.sharded import Sharded, users_attributes
 
 _META = torch.device("meta")
@@ -32,12 +33,12 @@ class Deferred(torch.Tensor):
     memory: Memory
     _device: torch.device
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     @staticmethod
     def __new__(cls, memory: Memory, layout: Layout, device: torch.device) -> "Deferred":
         # Underneath it is a meta tensor. Otherwise torch would let `real.data = deferred` adopt a null pointer.
-        tensor = torch.Tensor._make_wrapper_subclass(
+        tensor = make_wrapper(
             cls, layout.shape, layout.stride, layout.offset, dtype=layout.dtype, device=_META, dispatch_device=True
         )
         tensor.memory, tensor._device = memory, device
@@ -137,7 +138,7 @@ def dress(tensor: torch.Tensor, *, like: torch.Tensor) -> torch.Tensor:
 
 
 def _outfit(tensor: torch.Tensor) -> tuple[bool, bool, dict[str, Any]]:
-    ours = ("memory", "_device", "_is_param") if isinstance(tensor, Deferred) else ()
+    ours = ("memory", "_device", IS_PARAMETER) if isinstance(tensor, Deferred) else ()
     attributes = users_attributes(tensor) if isinstance(tensor, Sharded) else vars(tensor)
     kept = {name: value for name, value in attributes.items() if name not in ours}
     return isinstance(tensor, nn.Parameter), tensor.requires_grad, kept

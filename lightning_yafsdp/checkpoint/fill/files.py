@@ -10,24 +10,8 @@ from pathlib import Path
 
 import torch
 
-_DTYPES = {
-    "BOOL": torch.bool,
-    "U8": torch.uint8,
-    "U16": torch.uint16,
-    "U32": torch.uint32,
-    "U64": torch.uint64,
-    "I8": torch.int8,
-    "I16": torch.int16,
-    "I32": torch.int32,
-    "I64": torch.int64,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F32": torch.float32,
-    "F64": torch.float64,
-    "C64": torch.complex64,
-}
+from lightning_yafsdp.checkpoint.dtypes import DTYPES
+
 _LONGEST_HEADER = 100_000_000  # The format's own limit.
 
 
@@ -100,9 +84,9 @@ def _read_header(path: Path) -> dict[str, Stored]:
 
 
 def _parse(path: Path, entry: dict, data_start: int, size: int) -> Stored:
-    if entry["dtype"] not in _DTYPES:
+    if entry["dtype"] not in DTYPES:
         raise ValueError(f"its dtype {entry['dtype']} is not supported")
-    dtype, (start, stop) = _DTYPES[entry["dtype"]], entry["data_offsets"]
+    dtype, (start, stop) = DTYPES[entry["dtype"]], entry["data_offsets"]
     if start < 0 or stop - start != math.prod(entry["shape"]) * dtype.itemsize:
         raise ValueError("a tensor's offsets do not fit its shape")
     if data_start + stop > size:

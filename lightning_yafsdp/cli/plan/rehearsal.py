@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from torch._subclasses import fake_tensor
 from lightning_yafsdp.cli.plan import hugging_face
 from lightning_yafsdp.cli.plan.models import Subject
 from lightning_yafsdp.cli.plan.solo import SoloNetwork
+from lightning_yafsdp.comm.errors import is_library
 from lightning_yafsdp.engine.engine import Engine, Settings
 from lightning_yafsdp.plan.budget import Demand
 from lightning_yafsdp.plan.groups import ShardGroups
@@ -39,7 +39,6 @@ OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "sgd-momentum": partial(torch.optim.SGD, momentum=0.9),
 }
 _NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -149,7 +148,7 @@ def _explaining_failure(run: Run) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_LIBRARIES)]
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if not is_library(f.filename)]
         where = "".join(f" at {f.filename}:{f.lineno}" for f in frames[-1:] if "contextlib" not in f.filename)
         if isinstance(error, _NEEDS_VALUES):
             raise ValueError(

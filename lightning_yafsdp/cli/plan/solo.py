@@ -18,7 +18,7 @@ class SoloNetwork(Network):
     def __init__(self, groups: ShardGroups) -> None:
         self.groups, self.device, self.timeout = groups, torch.device("cpu"), timedelta(seconds=1)
         self.rank = self.shard_rank = 0
-        self.collectives, self.streams = _NoCollectives(), _NoStreams()
+        self.collectives, self.streams = _NoCollectives(), InlineStreams()
         self._out_of_step = False
 
     def vote(self, own: Tally) -> Tally:
@@ -54,7 +54,9 @@ class _NoCollectives(Collectives):
         return local.new_empty(span.numel)
 
 
-class _NoStreams(Streams):
+class InlineStreams(Streams):
+    """As on CUDA, the caller's thread issues the collectives."""
+
     def _submit(self, job: Job, work: Callable[[], None], after: Wait) -> None:
         work()
 
