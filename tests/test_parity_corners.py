@@ -27,6 +27,17 @@ class WeightSubstitutedInsideItsLayer(Lit):
 
 
 @case
+class EmbeddingWithPaddingUsedTwice(Lit):
+    def build(self):
+        self.embed.padding_idx = 3
+
+    def loss(self, tokens):
+        early = self.embed(tokens.flip(0)).mul_(2).square().mean()
+        (slope,) = torch.autograd.grad(early, self.embed.weight, create_graph=True)
+        return super().loss(tokens) + early + slope.square().sum()
+
+
+@case
 class GradientTransformInsideALayer(Lit):
     class block(Block):
         def forward(self, x):

@@ -80,9 +80,9 @@ class DirectCollectives(Collectives):
         self._rounds = [((self._rank + n) % self._size, (self._rank - n) % self._size) for n in range(1, self._size)]
 
     def gather(self, whole: torch.Tensor, shard: torch.Tensor) -> None:
-        own = self._chunk(whole, self._rank)
-        pending = [self._group.recv([self._chunk(whole, source)], source, 0) for _, source in self._rounds]
-        own.copy_(shard)
+        chunks = whole.chunk(self._size)
+        pending = [self._group.recv([chunks[source]], source, 0) for _, source in self._rounds]
+        own = chunks[self._rank].copy_(shard)
         pending += [self._group.send([own], target, 0) for target, _ in self._rounds]
         for work in pending:
             work.wait()
@@ -94,14 +94,15 @@ class DirectCollectives(Collectives):
                 self._staging = torch.empty(size, dtype=torch.uint8)
 
     def reduce(self, shard: torch.Tensor, whole: torch.Tensor, *, accumulate: bool) -> None:
-        total = self._chunk(whole, self._rank)
+        chunks = whole.chunk(self._size)
+        total = chunks[self._rank]
         inbox = shard  # A shard that is about to be overwritten can receive, which spares the staging memory.
         if self._rounds and (accumulate or shard.dtype != whole.dtype):
             inbox = self._staging[: total.nbytes].view(whole.dtype)
         for target, source in self._rounds:
             for work in (
                 self._group.recv([inbox], source, 0),
-                self._group.send([self._chunk(whole, target)], target, 0),
+                self._group.send([chunks[target]], target, 0),
             ):
                 work.wait()
             total.add_(inbox)

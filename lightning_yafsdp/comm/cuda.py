@@ -1,4 +1,4 @@
-"""CUDA's streams, events and memory counts. Nothing here makes the host wait for the device, except reading a recording.
+"""CUDA's streams, events and memory counts. Only reading a recording makes the host wait for the device.
 
 ProcessGroupNCCL runs a collective called with `async_op=False` on the current stream and returns at once, so the
 streams below order NCCL's kernels directly. They touch only memory that lives as long as the run, or that is given up

@@ -15,6 +15,7 @@ from lightning_yafsdp.comm.errors import SEE_DOCS
 from lightning_yafsdp.comm.roll_call import open_roll, roll_call
 from lightning_yafsdp.comm.streams import CollectiveError, Job, Streams, ThreadStreams, Wait
 from lightning_yafsdp.comm.team import Team
+from lightning_yafsdp.comm.threads import starting_patient_threads
 from lightning_yafsdp.comm.votes import GlooVotes, Tally, Votes
 from lightning_yafsdp.comm.watch import Watch
 from lightning_yafsdp.plan.groups import ShardGroups
@@ -138,9 +139,9 @@ class Network:
             options["timeout"] += NCCL_MARGIN
             if "gloo" not in backend:
                 options["pg_options"] = cuda.nccl_options()
-        created = [
-            dist.new_group(list(r) if len(partition) > 1 else None, backend=backend, **options) for r in partition
-        ]
+        members: list[Any] = [list(ranks) for ranks in partition] if len(partition) > 1 else [None]
+        with starting_patient_threads() if backend == "gloo" else contextlib.nullcontext():
+            created = [dist.new_group(ranks, backend=backend, **options) for ranks in members]
         own = next(group for group, ranks in zip(created, partition, strict=True) if self.rank in ranks)
         self._owned.append(own)
         return own

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from lightning_yafsdp.comm.threads import starting_patient_threads
+
 
 class Wait(Enum):
     """Every reason for which one stream waits for the other. The tests remove each in turn, and expect a race."""
@@ -131,7 +133,8 @@ class ThreadStreams(Streams):
         self._queue: queue.SimpleQueue[tuple[Job, Callable[[], None]] | None] = queue.SimpleQueue()
         self._failure: tuple[Job, Exception] | None = None
         self._worker = threading.Thread(target=self._work, name="yafsdp-communication", daemon=True)
-        self._worker.start()
+        with starting_patient_threads():
+            self._worker.start()
 
     def _submit(self, job: Job, work: Callable[[], None], after: Wait) -> None:
         job.event = threading.Event()

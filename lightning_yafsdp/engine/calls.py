@@ -39,7 +39,7 @@ class LayerCalls:
             for key, param in private.parameter_table(module).items():
                 if weight := shards.by_param.get(param):
                     self._places.setdefault(weight, []).append((private.parameter_table(module), key))
-                    if key == "weight" and autocast_base(module):
+                    if key == "weight" and (autocast_base(module) or isinstance(module, nn.Embedding)):
                         self._stock.append((module, weight))
         self._units = sorted({weight.flat.unit for weight in self._places}, key=lambda unit: unit.index)
         self._recurrent = [module for module in self._holders if isinstance(module, nn.RNNBase)]

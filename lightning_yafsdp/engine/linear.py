@@ -21,15 +21,22 @@ def suits(weight: Weight) -> bool:
 
 def forward(module: torch.nn.Linear, weight: Weight, backward: Backward, input: torch.Tensor) -> torch.Tensor:
     lent = module.weight
-    # The layer may have put in a tensor of its own, as `torch.func.functional_call` does.
-    if getattr(lent, "at_rest", None) is weight.param and lent.requires_grad and _is_ordinary(input):
+    if may_go_direct(lent, weight, input):
         return _DirectLinear.apply(input, lent, module.bias, weight, backward)
     return F.linear(input, lent, module.bias)
 
 
-def _is_ordinary(x: torch.Tensor) -> bool:
+def may_write(backward: Backward, weight: Weight) -> bool:
+    """In backward: whether the gradient may go to the buffer, unseen by autograd."""
+    return not torch.is_grad_enabled() and backward.takes(weight) and weight.param.requires_grad
+
+
+def may_go_direct(lent: torch.Tensor, weight: Weight, x: torch.Tensor) -> bool:
     return (
-        type(x) is torch.Tensor
+        # The layer may have put in a tensor of its own, as `torch.func.functional_call` does.
+        getattr(lent, "at_rest", None) is weight.param
+        and lent.requires_grad
+        and type(x) is torch.Tensor
         and x.layout == torch.strided
         and not x.is_nested
         and not torch.is_autocast_enabled(x.device.type)
@@ -55,7 +62,7 @@ class _DirectLinear(torch.autograd.Function):
         grad_x = None if lent is None else rows.mm(lent).view(*grad.shape[:-1], x.shape[-1])
         grad_bias = rows.sum(0) if ctx.needs_input_grad[2] else None
         del lent
-        if torch.is_grad_enabled() or not ctx.engine.takes(ctx.weight) or not ctx.weight.param.requires_grad:
+        if not may_write(ctx.engine, ctx.weight):
             return grad_x, rows.t().mm(x), grad_bias, None, None
         target, add = ctx.engine.target(ctx.weight)
         target.addmm_(rows.t(), x) if add else torch.mm(rows.t(), x, out=target)

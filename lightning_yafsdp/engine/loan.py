@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lightning_yafsdp.engine import linear
+from lightning_yafsdp.engine import embedding, linear
 from lightning_yafsdp.engine.backward import Backward, Link
 from lightning_yafsdp.engine.buffers import WeightBuffers, Window
 from lightning_yafsdp.engine.lent import Lent
@@ -48,7 +48,7 @@ class Loan:
             weight.calls += 1
 
     def lend(self, stock: list[tuple[nn.Module, Weight]]) -> None:
-        """For eager code. `stock` are the Linear and Conv modules. See Note [Lowered weights]."""
+        """For eager code. `stock` are the Linear, Conv and Embedding modules. See Note [Lowered weights]."""
         self._place([weight for weight in self.weights if not weight.flat.is_lowered], Lent)
         for module, weight in stock:
             if weight not in self.weights or "forward" in vars(module):
@@ -57,6 +57,8 @@ class Loan:
                 vars(module)["forward"] = partial(self._lowered_forward, module, weight)
             elif isinstance(module, nn.Linear) and linear.suits(weight):
                 vars(module)["forward"] = partial(linear.forward, module, weight, self._lender.backward)
+            elif embedding.suits(module, weight):
+                vars(module)["forward"] = partial(embedding.forward, module, weight, self._lender.backward)  # type: ignore[arg-type]
             else:
                 continue
             self._rerouted.append(module)

@@ -62,7 +62,7 @@ class Unit:
 
     @property
     def present(self) -> bool:
-        return all(flat.present for flat in self.flats)
+        return self.flats[0].present if len(self.flats) == 1 else all(flat.present for flat in self.flats)
 
 
 class Shards:
