@@ -40,6 +40,10 @@ SHAPES = {
 }
 
 
+def build(name: str) -> Llama:
+    return Llama(SHAPES[name])
+
+
 class Measured(L.LightningModule):
     """Notes each batch's end, and the growth of the process from before the model was built to its peak in training."""
 
@@ -50,7 +54,7 @@ class Measured(L.LightningModule):
         gc.collect()
         libc.malloc_trim(0)
         self.memory = PeakMemory()
-        self.llama = Llama(SHAPES[preset])
+        self.llama = build(preset)
         self.batch_ends: list[float] = []
         self.peak_bytes = 0
 

@@ -89,7 +89,7 @@ def train(model, shape, steps, options, precision):
 )
 def test_the_plan_is_near_the_measured_peak_and_traffic(plan, model, shape, precision, memory, option):
     answer = plan(
-        f"llama:Llama --set preset={model}" if isinstance(model, str) else model,
+        f"bench_budget:build --set name={model}" if isinstance(model, str) else model,
         f"--tokens {shape[0] * shape[1]} --sequence-length {shape[1]} --precision {precision} --memory {memory}",
     )
     assert answer["recomputed_layers"] if option == "activation_checkpointing" else answer["options"] == {option: 2}
