@@ -41,7 +41,7 @@ SHAPES = {
 
 
 def build(name: str) -> Llama:
-    return Llama(SHAPES[name])
+    return Llama(SHAPES.get(name, name))
 
 
 class Measured(L.LightningModule):

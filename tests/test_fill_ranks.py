@@ -6,7 +6,7 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch import callbacks
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -101,7 +101,8 @@ def test_pretrained_weights_train_as_under_ddp(precision, tmp_path):
     safetensors.save_model(Net(), tmp_path / "model.safetensors")
 
     def train(strategy):
-        trainer = make_trainer(strategy, precision=precision, callbacks=[WeightAveraging()])
+        averaging = [callbacks.WeightAveraging()] if hasattr(callbacks, "WeightAveraging") else []  # from 2.6 on
+        trainer = make_trainer(strategy, precision=precision, callbacks=averaging)
         with trainer.init_module(empty_init=True):
             module = Lit(Net())
         load_pretrained(module.net, tmp_path)
