@@ -1,5 +1,6 @@
 """`YaFSDPStrategy`: Lightning's hooks, passed on to the engine."""
 
+import inspect
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -333,6 +334,8 @@ class YaFSDPStrategy(MeetingStrategy):
 
     @override
     def load_checkpoint(self, checkpoint_path: _PATH, weights_only: bool | None = None) -> dict[str, Any]:
+        if "weights_only" not in inspect.signature(Trainer.fit).parameters:  # Lightning 2.5 trusts every checkpoint.
+            weights_only = False
         return self._checkpointing.load(checkpoint_path, weights_only, self._custom_io())
 
     @override

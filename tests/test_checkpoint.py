@@ -26,6 +26,7 @@ from lightning_yafsdp.checkpoint.stored import Shelf
 from ranks import rank, run_ranks, world_size
 
 DATA = Path(__file__).parent / "data"
+HAS_WEIGHTS_ONLY = "weights_only" in inspect.signature(L.Trainer.fit).parameters  # from Lightning 2.6 on
 FORMATS = ("file", "distributed")
 PRIVATE_DISK = Path("/proc/self/cwd")  # The same path is another folder on each rank, as on nodes that share no disk.
 
@@ -72,7 +73,7 @@ def fit(module=None, epochs=1, *, ddp=False, options=None, ckpt_path=None, weigh
         enable_checkpointing=any(isinstance(callback, ModelCheckpoint) for callback in args.get("callbacks", ())),
         **quiet | args,
     )
-    trusting = {} if weights_only is None else {"weights_only": weights_only}
+    trusting = {} if weights_only is None or not HAS_WEIGHTS_ONLY else {"weights_only": weights_only}
     trainer.fit(module or Model(), ckpt_path=ckpt_path, **trusting)
     return trainer
 
@@ -362,8 +363,7 @@ def test_weights_alone_and_config_objects_in_both_formats(tmp_path):
             other.predict_step = lambda ids: ids
             trainer.predict(other, other.train_dataloader(), ckpt_path=tmp_path / f"{format}-weights")
             assert_same(other.state_dict(), module.state_dict())
-            if "weights_only" in inspect.signature(L.Trainer.fit).parameters:
-                assert_same(resumed(tmp_path / f"{format}-all", weights_only=False), fit(epochs=2).model.state_dict())
+            assert_same(resumed(tmp_path / f"{format}-all", weights_only=False), fit(epochs=2).model.state_dict())
 
     run_ranks(work, 2)
     assert "optimizer_states" not in torch.load(tmp_path / "file-weights")

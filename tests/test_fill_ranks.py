@@ -109,7 +109,7 @@ def test_pretrained_weights_train_as_under_ddp(precision, tmp_path):
         trainer.fit(module, data())
         trainer.save_checkpoint(tmp_path / "last.ckpt")
         saved = torch.load(tmp_path / "last.ckpt", weights_only=True)
-        return module.start, module.end, saved["state_dict"], saved["current_model_state"]
+        return module.start, module.end, saved["state_dict"], saved.get("current_model_state", {})
 
     ours, theirs = (run_ranks(lambda name=name: train(name))[0] for name in ("yafsdp", "ddp"))
     equal(ours[0], theirs[0])
