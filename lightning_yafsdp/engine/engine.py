@@ -131,7 +131,6 @@ class Engine:
         self.schedule.ask(kind, label)
         self.network.join(Wait.COMMUNICATOR_IDLE)
 
-    @torch.inference_mode(False)
     def close(self, *, unshard: bool) -> None:
         """Leave the module alone. Only `unshard` needs the other ranks."""
         self._patches.close()
@@ -145,8 +144,9 @@ class Engine:
         self._context.peers = self._after_run
         self._context.note_write()
         if unshard:
-            self.module_buffers.make_whole()
-            sharding.unshard(self.shards, self.network)
+            with torch.inference_mode(False):
+                self.module_buffers.make_whole()
+                sharding.unshard(self.shards, self.network)
         for module in self._module.modules():
             if isinstance(module, nn.RNNBase):
                 forget_lent_weights(module)
