@@ -1,5 +1,6 @@
 """Whatever graph autograd is given, the gradients are DDP's."""
 
+import inspect
 from dataclasses import dataclass
 
 import torch
@@ -220,8 +221,10 @@ class SelectiveCheckpointing(Lit):
         def contexts():
             return torch.utils.checkpoint.create_selective_checkpoint_contexts([torch.ops.aten.addmm.default])
 
+        # Newer releases want to be told, as the layer's call has saved-tensor hooks.
+        choice = dict.fromkeys({"respect_saved_tensors_hooks"} & set(inspect.signature(checkpoint).parameters), False)
         for block in self.blocks:
-            x = checkpoint(block, x, use_reentrant=False, context_fn=contexts)
+            x = checkpoint(block, x, use_reentrant=False, context_fn=contexts, **choice)
         return x
 
 

@@ -248,7 +248,7 @@ class SparseGradients(Lit):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
-@case
+@(case if hasattr(torch.jit, "script") else lambda body: body)  # Newer releases have no TorchScript.
 class ScriptedActivationAndTeacher(Lit):
     def build(self):
         self.blocks[0].norm = torch.jit.script(nn.Tanh())

@@ -13,10 +13,10 @@ import transformers
 from torch import nn
 from torch.utils.data import DataLoader
 
-from bench_budget import Measured
+from bench_budget import Measured, build
 from lightning_yafsdp import YaFSDPStrategy
 from lightning_yafsdp.cli.main import main
-from llama import PRESETS, Llama
+from llama import PRESETS
 from ranks import run_ranks
 
 LLAMA = {"model_type": "llama", "hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 4}
@@ -55,7 +55,7 @@ class Real(Measured):
         del self.llama
         self.written = []
         if isinstance(model, str):
-            self.llama = Llama(model)
+            self.llama = build(model)
         else:
             self.model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**model))
 
