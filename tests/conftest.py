@@ -11,3 +11,11 @@ import race_checker  # (it imports torch, which reads the setting above)
 import ranks
 
 ranks.AROUND_EVERY_RANK.append(race_checker.checking)
+
+
+def pytest_sessionstart():
+    """Autograd counts devices at its first use, and a process that has found one cannot fork ranks. In a CUDA build
+    of torch, fake tensors make it find one."""
+    import torch
+
+    torch.ones((), requires_grad=True).backward()
