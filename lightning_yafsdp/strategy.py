@@ -334,7 +334,9 @@ class YaFSDPStrategy(MeetingStrategy):
 
     @override
     def load_checkpoint(self, checkpoint_path: _PATH, weights_only: bool | None = None) -> dict[str, Any]:
-        if "weights_only" not in inspect.signature(Trainer.fit).parameters:  # Lightning 2.5 trusts every checkpoint.
+        # Lightning 2.5 trusts every checkpoint, and its plugins, which also read web addresses, lack the argument.
+        by_plugin = self._custom_io() is not None or str(checkpoint_path).startswith(("http://", "https://"))
+        if not by_plugin and "weights_only" not in inspect.signature(Trainer.fit).parameters:
             weights_only = False
         return self._checkpointing.load(checkpoint_path, weights_only, self._custom_io())
 

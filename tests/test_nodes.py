@@ -2,6 +2,7 @@
 
 import os
 import signal
+import traceback
 from pathlib import Path
 
 import pytest
@@ -100,14 +101,14 @@ def elastic_job(folder):
     def stay():
         (folder / "running").touch()
         while True:
-            try:
-                model.trainer.strategy.barrier()
-            except RuntimeError as error:
-                (folder / f"error{dist.get_rank()}").write_text(str(error))
-                raise
+            model.trainer.strategy.barrier()
 
     saving = ModelCheckpoint("saved", every_n_train_steps=2, save_last=True)
-    weights = fit("yafsdp", model, SameBatch(), "last", max_steps=8, callbacks=[saving])
+    try:
+        weights = fit("yafsdp", model, SameBatch(), "last", max_steps=8, callbacks=[saving])
+    except RuntimeError:
+        (folder / f"error{dist.get_rank()}").write_text(traceback.format_exc())
+        raise
     torch.save((model.seen, weights), folder / f"result{dist.get_rank()}.pt")
 
 
