@@ -19,6 +19,7 @@ from lightning_yafsdp.checkpoint import places, restore, save
 from lightning_yafsdp.checkpoint.agree import begin
 from lightning_yafsdp.checkpoint.background import Background
 from lightning_yafsdp.checkpoint.load import Opened
+from lightning_yafsdp.checkpoint.whole import make_whole
 from lightning_yafsdp.comm.team import Team
 
 log = logging.getLogger(__name__)
@@ -52,7 +53,7 @@ class Checkpointing:
         with self._team("save_checkpoint") as team:
             if custom_io is not None:
                 task, path = begin(team, "save", path)
-                whole = save.make_whole(task, contents)
+                whole = make_whole(task, contents)
                 task.on_first(lambda: custom_io.save_checkpoint(whole, path, storage_options=storage_options))
                 return
             taken, place = save.snapshot(contents, self._format, team.rank), places.locate(path)
@@ -96,9 +97,8 @@ class Checkpointing:
 
     def load_optimizers(self, optimizers: Sequence[torch.optim.Optimizer], checkpoint: Mapping[str, Any]) -> None:
         for optimizer, saved in zip(optimizers, checkpoint["optimizer_states"], strict=False):
-            state = restore.cut_optimizer_state(optimizer, saved)
             with self._blaming(f"the optimizer {type(optimizer).__name__}"):
-                optimizer.load_state_dict(state)
+                restore.load_optimizer(optimizer, saved)
 
     def remove(self, path: str | Path, custom_io: CheckpointIO | None, *, is_global_zero: bool) -> None:
         """Not a collective. While a save is under way, the removal waits for it, and is dropped if it fails."""

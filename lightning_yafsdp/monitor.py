@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
 
 from lightning_yafsdp.comm.streams import Interval, Streams
-from lightning_yafsdp.strategy import YaFSDPStrategy
+from lightning_yafsdp.strategy import YaFSDPStrategy, streams_of
 
 # The first steps learn the order of the layers, and allocate the optimizer's state.
 _WARM_UP = 3
@@ -43,7 +43,7 @@ class CommunicationMonitor(Callback):
     @override
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if self._batches % self._every == 0:
-            self._recording = trainer.strategy._network.streams  # type: ignore[attr-defined]
+            self._recording = streams_of(cast(YaFSDPStrategy, trainer.strategy))
             self._recording.start_recording()
         self._batches += 1
 

@@ -25,21 +25,20 @@ from lightning_yafsdp.checkpoint import fill
 from lightning_yafsdp.checkpoint.tree import leaves
 from lightning_yafsdp.checkpointing import Checkpointing
 from lightning_yafsdp.comm.network import Network, temporary_team
+from lightning_yafsdp.comm.streams import Streams
 from lightning_yafsdp.comm.team import Team
 from lightning_yafsdp.engine.engine import Engine, Settings
-from lightning_yafsdp.engine.optimizers import shard_state
 from lightning_yafsdp.failure import NOT_IN_STEP, Failure, check_before_saving
 from lightning_yafsdp.launcher import Launcher
 from lightning_yafsdp.meetings import MeetingStrategy
 from lightning_yafsdp.options import Options, refusing_unknown_options
 from lightning_yafsdp.plan import summary
 from lightning_yafsdp.plan.groups import ShardGroups
+from lightning_yafsdp.plan.layout import AUTOCAST_DTYPES
 from lightning_yafsdp.tensor import Sharded
 from lightning_yafsdp.trainer_hooks import TrainerHooks, resume_as_rank_zero_does
 
 log = logging.getLogger("lightning_yafsdp")
-
-_AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
 class YaFSDPStrategy(MeetingStrategy):
@@ -196,7 +195,7 @@ class YaFSDPStrategy(MeetingStrategy):
             keep_all=options.zero_stage == 2,
             recomputed=options.activation_checkpointing,
             memory_budget=options.memory_budget,
-            autocast_dtype=_AUTOCAST_DTYPES.get(self.precision_plugin.precision),
+            autocast_dtype=AUTOCAST_DTYPES.get(self.precision_plugin.precision),
         )
         self._engine = Engine(module, settings, self._network)
         filler.fill(module, provided=provided or ())
@@ -350,8 +349,6 @@ class YaFSDPStrategy(MeetingStrategy):
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         self._checkpointing.load_optimizers(self.optimizers, checkpoint)
-        for optimizer in self.optimizers:
-            shard_state(optimizer)
 
     def _custom_io(self) -> CheckpointIO | None:
         return self.checkpoint_io if self._users_checkpoint_io is not None else None
@@ -367,3 +364,9 @@ class YaFSDPStrategy(MeetingStrategy):
             if purpose == "save_checkpoint":
                 check_before_saving(self._failure, team)
             yield team
+
+
+def streams_of(strategy: YaFSDPStrategy) -> Streams:
+    """Those of the run that is under way. As a method, this would be a public name."""
+    assert strategy._network is not None
+    return strategy._network.streams

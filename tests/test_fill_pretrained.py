@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from lightning_yafsdp.checkpoint.fill import Filler, empty_init, load_pretrained
-from lightning_yafsdp.checkpoint.fill.files import Stored
+from lightning_yafsdp.checkpoint.fill.files import FileTensor
 
 transformers = pytest.importorskip("transformers")
 save_file = pytest.importorskip("safetensors.torch").save_file
@@ -68,8 +68,8 @@ def test_the_model_computes_what_the_saved_one_did(build, original, folder):
 
 
 def test_a_range_is_read_alone_even_after_conversion(original, folder, monkeypatch):
-    reads, read = [], Stored.read
-    monkeypatch.setattr(Stored, "read", lambda self, elements: reads.append(elements) or read(self, elements))
+    reads, read = [], FileTensor.read
+    monkeypatch.setattr(FileTensor, "read", lambda self, elements: reads.append(elements) or read(self, elements))
     with empty_init():
         model = llama()
     load_pretrained(model, folder)

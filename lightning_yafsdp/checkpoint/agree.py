@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Failure:
+class PackedError:
     """An exception as plain data, which can travel between ranks whatever the exception held."""
 
     kind: type[Exception]
@@ -19,7 +19,7 @@ class Failure:
     text: str
 
     @classmethod
-    def of(cls, error: Exception) -> "Failure":
+    def of(cls, error: Exception) -> "PackedError":
         # Callers tell these kinds apart, as they do with torch.save and torch.load.
         kinds = (FileNotFoundError, PermissionError, IsADirectoryError, OSError, pickle.UnpicklingError)
         kind = next((kind for kind in kinds if isinstance(error, kind)), RuntimeError)
@@ -42,11 +42,11 @@ class Task:
     def everywhere(self, step: Callable[[], T]) -> list[T]:
         """Run the step on every rank, and return all their results."""
         cause = None
-        outcome: T | Failure
+        outcome: T | PackedError
         try:
             outcome = step()
         except Exception as error:
-            cause, outcome = error, Failure.of(error)
+            cause, outcome = error, PackedError.of(error)
         try:
             outcomes = self.team.all_gather(outcome)
         except RuntimeError as error:
@@ -54,7 +54,7 @@ class Task:
             raise RuntimeError(f"{self.complaint}: {reason}another rank stopped answering ({error})") from error
         results = []
         for rank, result in enumerate(outcomes):
-            if isinstance(result, Failure):
+            if isinstance(result, PackedError):
                 raise result.error(f"{self.complaint} (on rank {rank})") from cause
             results.append(result)
         return results

@@ -16,7 +16,7 @@ from lightning_yafsdp.checkpoint import disk
 from lightning_yafsdp.checkpoint.dtypes import DTYPE_NAMES
 from lightning_yafsdp.checkpoint.index import Index, damaged, read_index
 from lightning_yafsdp.checkpoint.memory import BLOCK, window
-from lightning_yafsdp.checkpoint.outline import Inert, Layout, Outline, layout_of
+from lightning_yafsdp.checkpoint.outline import Inert, Outline, Placement, placement_of
 from lightning_yafsdp.checkpoint.reader import Reader
 from lightning_yafsdp.checkpoint.stored import Shelf, Stored
 
@@ -38,20 +38,20 @@ class Export:
         try:
             with contextlib.closing(Reader(self._place, self._index)) as reader, disk.synced(draft) as file:
                 file.write(len(header).to_bytes(8, "little") + header)
-                for name, layout in self.tensors.items():
-                    for block in self._blocks(reader, name, layout):
-                        progress(file.write(window(block.to(self._dtype_of(layout)))))
+                for name, placement in self.tensors.items():
+                    for block in self._blocks(reader, name, placement):
+                        progress(file.write(window(block.to(self._dtype_of(placement)))))
             disk.publish(draft, output)
         finally:
             disk.discard(draft)
 
-    def _blocks(self, reader: Reader, name: str, layout: Layout) -> Iterator[torch.Tensor]:
-        extents = self._index.storages.get(layout.key)
+    def _blocks(self, reader: Reader, name: str, placement: Placement) -> Iterator[torch.Tensor]:
+        extents = self._index.storages.get(placement.key)
         if extents is None:
             raise damaged(f"the record of {name} is missing")
         if any(extent.crc not in (None, crc) for extent, crc in zip(extents, reader.checksums(extents), strict=True)):
             raise damaged(f"the checksum of {name} is wrong")
-        tensor = Stored(Shelf(reader.read, layout.key, sum(extent.size for extent in extents)), layout)
+        tensor = Stored(Shelf(reader.read, placement.key, sum(extent.size for extent in extents)), placement)
         count = tensor.numel()
         step = BLOCK if tensor.is_contiguous() else max(count, 1)
         return (tensor.elements(range(start, min(start + step, count))) for start in range(0, count, step))
@@ -59,20 +59,20 @@ class Export:
     def _header(self) -> bytes:
         header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
         position = 0
-        for name, layout in self.tensors.items():
-            dtype, end = self._dtype_of(layout), position + self._size_of(layout)
+        for name, placement in self.tensors.items():
+            dtype, end = self._dtype_of(placement), position + self._size_of(placement)
             if dtype not in DTYPE_NAMES:
                 raise ValueError(f"{name} is {dtype}, which safetensors can't hold.")
-            header[name] = {"dtype": DTYPE_NAMES[dtype], "shape": layout.shape, "data_offsets": (position, end)}
+            header[name] = {"dtype": DTYPE_NAMES[dtype], "shape": placement.shape, "data_offsets": (position, end)}
             position = end
         text = json.dumps(header, separators=(",", ":")).encode()
         return text + b" " * (-len(text) % 8)
 
-    def _dtype_of(self, layout: Layout) -> torch.dtype:
-        return self._dtype if self._dtype and layout.dtype.is_floating_point else layout.dtype
+    def _dtype_of(self, placement: Placement) -> torch.dtype:
+        return self._dtype if self._dtype and placement.dtype.is_floating_point else placement.dtype
 
-    def _size_of(self, layout: Layout) -> int:
-        return math.prod(layout.shape) * self._dtype_of(layout).itemsize
+    def _size_of(self, placement: Placement) -> int:
+        return math.prod(placement.shape) * self._dtype_of(placement).itemsize
 
 
 def _state_dict(index: Index) -> dict[str, Any]:
@@ -84,7 +84,7 @@ def _state_dict(index: Index) -> dict[str, Any]:
     return {".".join(part for part in key.split(".") if part != "_orig_mod"): value for key, value in state.items()}
 
 
-def _choose(state: dict[str, Any], prefix: str) -> tuple[dict[str, Layout], list[str]]:
+def _choose(state: dict[str, Any], prefix: str) -> tuple[dict[str, Placement], list[str]]:
     prefix = prefix and prefix.removesuffix(".") + "."
     chosen, left_out = {}, []
     for key, value in state.items():
@@ -92,8 +92,8 @@ def _choose(state: dict[str, Any], prefix: str) -> tuple[dict[str, Layout], list
             value = value.args[0]
         if not key.startswith(prefix) or not (isinstance(value, Inert) and value.name.startswith("_rebuild")):
             left_out.append(key)
-        elif layout := layout_of(value):
-            chosen[key.removeprefix(prefix)] = layout
+        elif placement := placement_of(value):
+            chosen[key.removeprefix(prefix)] = placement
         else:
             raise ValueError(f"{key} is not a plain dense tensor. Load the checkpoint with torch.load to convert it.")
     if not chosen:

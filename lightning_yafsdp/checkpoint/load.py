@@ -5,7 +5,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from lightning_yafsdp.checkpoint.agree import Failure, Task
+from lightning_yafsdp.checkpoint.agree import PackedError, Task
 from lightning_yafsdp.checkpoint.index import read_index
 from lightning_yafsdp.checkpoint.reader import Reader, compare_checksums, share_of
 from lightning_yafsdp.checkpoint.relay import Client, Server
@@ -64,7 +64,7 @@ class Opened:
         try:
             (self._client or self._reader).read(key, start, into)
         except Exception as error:
-            raise Failure.of(error).error(self._task.complaint) from error
+            raise PackedError.of(error).error(self._task.complaint) from error
 
     def _connect(self) -> None:
         team = self._task.team

@@ -12,7 +12,7 @@ from lightning_yafsdp.checkpoint.tree import dotted, leaves
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Layout:
+class Placement:
     """How a plain tensor lies in a storage, in elements."""
 
     key: str
@@ -81,21 +81,21 @@ class _Storage:
     kind: str
 
 
-def layout_of(value: Any) -> Layout | None:
-    """The layout of an outlined value, if it is a dense tensor with no flags and no class of its own."""
+def placement_of(value: Any) -> Placement | None:
+    """The placement of an outlined value, if it is a dense tensor with no flags and no class of its own."""
     if not isinstance(value, Inert):
         return None
     if (value.name, len(value.args)) not in (("_rebuild_tensor_v2", 6), ("_rebuild_tensor_v3", 7)):
         return None
     storage, offset, shape, stride, requires_grad, _, *named = value.args
     dtype = vars(torch)[named[0].name] if named else torch.serialization.StorageType(storage.kind).dtype
-    layout = Layout(key=storage.key, dtype=dtype, offset=offset, shape=tuple(shape), stride=tuple(stride))
-    return None if requires_grad else layout
+    placement = Placement(key=storage.key, dtype=dtype, offset=offset, shape=tuple(shape), stride=tuple(stride))
+    return None if requires_grad else placement
 
 
 def label_of_storage(data: bytes, key: str) -> str:
     """What to call a storage in a message."""
     for keys, leaf in leaves(Outline(data).tree):
-        if (layout := layout_of(leaf)) and layout.key == key:
+        if (placement := placement_of(leaf)) and placement.key == key:
             return dotted(keys)
     return f"record {key}"

@@ -8,6 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from lightning_yafsdp.checkpoint.stored import Stored
+from lightning_yafsdp.engine.optimizers import shard_state, split_like
 from lightning_yafsdp.tensor import Sharded
 from lightning_yafsdp.tensor.private import tree_map_only
 
@@ -27,8 +28,13 @@ def load_module(module: torch.nn.Module, state: Mapping[str, Any], strict: bool)
         module.load_state_dict(state, strict=strict)
 
 
-def cut_optimizer_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-    """An optimizer's state dictionary, in which whatever has a sharded parameter's shape is sharded like it."""
+def load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    optimizer.load_state_dict(_cut_state(optimizer, saved))
+    shard_state(optimizer)  # That of scalar parameters, and whatever the optimizer itself has made whole.
+
+
+def _cut_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """`load_state_dict` moves all that it is given to the device, so it gets only this rank's ranges."""
     if not {"state", "param_groups"} <= saved.keys():  # A wrapper with a format of its own.
         return dict(tree_map_only(Stored, _whole, saved))
     params = [param for group in optimizer.param_groups for param in group["params"]]
@@ -43,23 +49,17 @@ def cut_optimizer_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any])
 
 def _cut(param: torch.Tensor | None, state: Any) -> Any:
     def cut(tensor: torch.Tensor) -> torch.Tensor:
-        # Beside a scalar parameter, shape doesn't tell a moment from a step count; there is nothing to save either.
-        if (
-            isinstance(param, Sharded)
-            and not isinstance(tensor, Sharded)
-            and param.ndim
-            and tensor.shape == param.shape
-        ):
-            return _sharded_like(param, tensor) if tensor.layout == torch.strided else tensor
-        return _whole(tensor) if isinstance(tensor, Stored) else tensor
+        if not isinstance(param, Sharded) or not param.ndim or tensor.shape != param.shape:
+            return _whole(tensor) if isinstance(tensor, Stored) else tensor
+        if isinstance(tensor, Stored):
+            return _read_like(param, tensor)
+        return tensor if isinstance(tensor, Sharded) else split_like(param, tensor)
 
     return tree_map_only(torch.Tensor, cut, state)
 
 
-def _sharded_like(param: Sharded, source: torch.Tensor) -> Sharded:
-    piece = param.piece
-    local = source.elements(piece.held) if isinstance(source, Stored) else piece.cut(source.detach()).clone()
-    return Sharded.like(param, local.to(param.device))
+def _read_like(param: Sharded, source: Stored) -> Sharded:
+    return Sharded.like(param, source.elements(param.piece.held).to(param.device))
 
 
 def _whole(tensor: Stored) -> torch.Tensor:
@@ -80,5 +80,5 @@ class _Copies(TorchFunctionMode):
                 return target
             if isinstance(source, Stored):
                 by_range = isinstance(target, Sharded) and not target.is_view and target.shape == source.shape
-                args = (target, _sharded_like(target, source) if by_range else _whole(source), *rest)
+                args = (target, _read_like(target, source) if by_range else _whole(source), *rest)
         return func(*args, **(kwargs or {}))

@@ -1,6 +1,5 @@
 """A save from start to end: what is taken from the live checkpoint, and which writer gets it."""
 
-import copy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -9,12 +8,10 @@ import torch
 
 from lightning_yafsdp.checkpoint.agree import Task, begin
 from lightning_yafsdp.checkpoint.contents import Contents, Entry, Pickled
-from lightning_yafsdp.checkpoint.memory import window
 from lightning_yafsdp.checkpoint.sources import Sources, in_order_of
 from lightning_yafsdp.checkpoint.write_file import write_file
 from lightning_yafsdp.checkpoint.write_folder import Value, flatten, write_folder
 from lightning_yafsdp.comm.team import Team
-from lightning_yafsdp.tensor import Sharded
 
 Format = Literal["file", "distributed"]
 
@@ -58,7 +55,7 @@ def snapshot(contents: Contents | Exception, format: Format, rank: int) -> Snaps
 def write(team: Team, taken: Snapshot, place: Path | str) -> None:
     """Write the snapshots of all ranks to rank 0's place. This is a collective, on any thread."""
     task, place = begin(team, "save", place)
-    sources = _agree_on_sources(task, taken)
+    sources = agree_on_sources(task, taken)
     root, values = task.on_first(lambda: (taken.root, taken.values))
     assert root is not None
     if values is None:
@@ -67,22 +64,7 @@ def write(team: Team, taken: Snapshot, place: Path | str) -> None:
         write_folder(task, sources, root, values, place)
 
 
-def make_whole(task: Task, contents: Contents | Exception) -> dict[str, Any]:
-    """Give rank 0 its checkpoint with a plain, whole CPU tensor for each sharded one. Other ranks get nothing."""
-    if isinstance(contents, Exception):
-        taken = Snapshot(error=contents)
-    else:
-        taken = Snapshot(entries=contents.entries, pieces=contents.locals)
-    sources = _agree_on_sources(task, taken)
-    assert isinstance(contents, Contents)
-    # Allocate first: a rank 0 that ran out of memory half way would leave the senders waiting.
-    shapes = sources.entries if task.team.rank == 0 else []
-    wholes = task.privately(lambda: [torch.empty(entry.shape, dtype=entry.dtype, device="cpu") for entry in shapes])
-    task.everywhere(lambda: _gather(sources, wholes))
-    return task.privately(lambda: _substitute(contents, wholes) if task.team.rank == 0 else {})
-
-
-def _agree_on_sources(task: Task, taken: Snapshot) -> Sources:
+def agree_on_sources(task: Task, taken: Snapshot) -> Sources:
     def describe() -> tuple[list[Entry], list[int]] | None:
         if taken.error is not None:
             raise taken.error
@@ -93,26 +75,3 @@ def _agree_on_sources(task: Task, taken: Snapshot) -> Sources:
     entries, plain_sizes = described
     pieces = task.privately(lambda: in_order_of(entries, taken.entries, taken.pieces))
     return Sources(task.team, entries, plain_sizes, [*pieces, *taken.plain])
-
-
-def _gather(sources: Sources, wholes: list[torch.Tensor]) -> None:
-    for source in range(len(sources.entries)):
-        position = 0
-        for part in sources.parts(source):
-            if sources.team.rank == 0:
-                for block in sources.collect(part):
-                    window(wholes[source])[position : position + len(block)] = block
-                    position += len(block)
-            elif sources.team.rank == part.rank:
-                sources.send(part, 0)
-
-
-def _substitute(contents: Contents, wholes: list[torch.Tensor]) -> dict[str, Any]:
-    def plain(tensor: torch.Tensor) -> torch.Tensor:
-        if not isinstance(tensor, Sharded):
-            return tensor
-        whole = contents.gathered[id(tensor)] if tensor.is_view else wholes[contents.source_of(tensor)]
-        whole = whole.reshape(tensor.shape)
-        return torch.nn.Parameter(whole, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else whole
-
-    return copy.deepcopy(contents.checkpoint, {id(tensor): plain(tensor) for tensor in contents.tensors})

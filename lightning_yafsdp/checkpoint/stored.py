@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lightning_yafsdp.checkpoint.memory import window
-from lightning_yafsdp.checkpoint.outline import Layout
+from lightning_yafsdp.checkpoint.outline import Placement
 from lightning_yafsdp.tensor.private import make_wrapper, tree_map_only
 
 Read = Callable[[str, int, memoryview], None]
@@ -45,9 +45,9 @@ class Stored(torch.Tensor):
     """
 
     shelf: Shelf
-    placed: Layout
+    placed: Placement
 
-    def __new__(cls, shelf: Shelf, placed: Layout) -> "Stored":
+    def __new__(cls, shelf: Shelf, placed: Placement) -> "Stored":
         self = make_wrapper(
             cls, placed.shape, placed.stride, placed.offset, dtype=placed.dtype, device=torch.device("cpu")
         )

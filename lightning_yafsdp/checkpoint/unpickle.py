@@ -10,7 +10,7 @@ import torch
 from torch import _weights_only_unpickler
 
 from lightning_yafsdp.checkpoint.index import Index, damaged
-from lightning_yafsdp.checkpoint.outline import Layout, Outline, layout_of
+from lightning_yafsdp.checkpoint.outline import Outline, Placement, placement_of
 from lightning_yafsdp.checkpoint.stored import Read, Shelf, Stored
 from lightning_yafsdp.checkpoint.tree import Keys, leaves
 
@@ -21,7 +21,7 @@ def unpickle(index: Index, read: Read, weights_only: bool | None) -> tuple[dict[
     """What torch.load(map_location="cpu") returns, with `Stored` tensors in it, and the storages behind those."""
     deferred = _deferrable(Outline(index.pickle))
     shelves = {key: Shelf(read, key, sum(extent.size for extent in found)) for key, found in index.storages.items()}
-    unread = {layout.key for layout in deferred.values()}
+    unread = {placement.key for placement in deferred.values()}
     checkpoint = _load(index.pickle, _Storages(shelves, unread), _is_restricted(weights_only))
     if not isinstance(checkpoint, dict):
         raise RuntimeError(f"it holds a {type(checkpoint).__name__}, not a checkpoint dictionary.")
@@ -32,13 +32,19 @@ def unpickle(index: Index, read: Read, weights_only: bool | None) -> tuple[dict[
     return checkpoint, [shelves[key] for key in unread]
 
 
-def _deferrable(outline: Outline) -> dict[Keys, Layout]:
+def _deferrable(outline: Outline) -> dict[Keys, Placement]:
     """Tensors whose bytes nothing can want during unpickling, because no other kind of object uses their storage."""
     wanted = outline.inside_objects()
     found = {keys: leaf for keys, leaf in leaves(outline.tree) if keys and keys[0] in _LARGE and id(leaf) not in wanted}
-    layouts = {keys: layout for keys, leaf in found.items() if (layout := layout_of(leaf)) and layout.shape}
-    users = Counter({id(found[keys]): layout.key for keys, layout in layouts.items()}.values())
-    return {keys: layout for keys, layout in layouts.items() if users[layout.key] == outline.mentions[layout.key]}
+    placements = {
+        keys: placement for keys, leaf in found.items() if (placement := placement_of(leaf)) and placement.shape
+    }
+    users = Counter({id(found[keys]): placement.key for keys, placement in placements.items()}.values())
+    return {
+        keys: placement
+        for keys, placement in placements.items()
+        if users[placement.key] == outline.mentions[placement.key]
+    }
 
 
 def _is_restricted(weights_only: bool | None) -> bool:

@@ -9,11 +9,10 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import FrameType
 
-import torch
 import torch.distributed as dist
 
 from lightning_yafsdp.comm.board import ANSWER_SECONDS, Board, within
-from lightning_yafsdp.comm.errors import SEE_DOCS, RankLostError, is_from_backend
+from lightning_yafsdp.comm.errors import SEE_DOCS, RankLostError, is_from_backend, is_library
 from lightning_yafsdp.comm.interrupts import Interrupts
 from lightning_yafsdp.comm.streams import Job
 
@@ -22,7 +21,6 @@ OWN_ERROR_SECONDS = 1.0  # for a rank to run into the same error by itself, befo
 NOTICE_SECONDS = 7.0  # for it to reach one of those groups, before all others are cut too
 EXIT_SECONDS = 4.0  # for it to reach any group, before the process is ended
 
-_TORCH = str(Path(torch.__file__).parent) + os.sep
 _COLLECTIVES = str(Path(dist.__file__).parent)
 
 
@@ -146,8 +144,8 @@ def _places(frames: Iterable[tuple[FrameType, int]]) -> list[traceback.FrameSumm
 
 
 def _describe(stack: list[traceback.FrameSummary]) -> str:
-    """The innermost function, and the line outside torch that led to it."""
+    """The innermost function, and the line outside torch and this package that led to it."""
     if not stack:
         return "an unknown place"
-    caller = next((entry for entry in reversed(stack) if not entry.filename.startswith(_TORCH)), stack[-1])
+    caller = next((entry for entry in reversed(stack) if not is_library(entry.filename)), stack[-1])
     return f"{stack[-1].name} ({caller.filename}:{caller.lineno})"

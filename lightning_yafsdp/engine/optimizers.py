@@ -49,18 +49,22 @@ def shard_state(optimizer: Optimizer) -> None:
                 entries[key] = _fitted(key, value, param)
 
 
+def split_like(param: Sharded, whole: torch.Tensor) -> Sharded:
+    """A copy of this rank's range of a plain tensor, on the parameter's device."""
+    return Sharded.like(param, param.piece.cut(whole.detach().to_dense()).to(param.device, copy=True))
+
+
 def _fitted(key: str, value: Any, param: Sharded) -> Any:
     if isinstance(value, Sharded) and value.piece.span is param.piece.span and not value.is_view:
         return value
     if not isinstance(value, torch.Tensor) or value.shape != param.shape or (not value.ndim and key in _SCALAR_STATE):
         return value
-    piece = param.piece
     if isinstance(value, Sharded):
-        old = value.piece
+        old, piece = value.piece, param.piece
         if not value.is_view and old.context.shard_size == piece.context.shard_size and old.splits_like(piece):
             return Sharded.like(param, old.local.to(param.device))
         value = value.whole()
-    return Sharded.like(param, piece.cut(value.detach()).to(param.device, copy=True))
+    return split_like(param, value)
 
 
 class Unwrapped:

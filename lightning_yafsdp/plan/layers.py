@@ -50,6 +50,11 @@ def find_layers(root: nn.Module, choice: LayerChoice | None = None) -> list[Laye
     return list(layers.values())
 
 
+def name_pattern(name: str) -> str:
+    """What the names that differ only in a layer's number have in common."""
+    return ".".join("*" if part.isdigit() else part for part in name.split("."))
+
+
 def _holds_weights(module: nn.Module) -> bool:
     return next(module.parameters(recurse=False), None) is not None or nn.utils.parametrize.is_parametrized(module)
 
@@ -97,7 +102,7 @@ def _chosen(root: nn.Module, choice: LayerChoice) -> Iterator[nn.Module]:
         matches = [module for name, module in candidates if _matches(wanted, name, module) and _is_callable(module)]
         if not matches:
             classes = sorted({type(module).__name__ for _, module in candidates if _is_callable(module)})
-            names = dict.fromkeys(_pattern(name) for name, module in candidates if _is_callable(module))
+            names = dict.fromkeys(name_pattern(name) for name, module in candidates if _is_callable(module))
             raise ValueError(
                 f"layers: {wanted!r} matches no module that has parameters and a forward method. "
                 f"The model has the classes {classes} and the names {list(names)[:40]}."
@@ -110,7 +115,3 @@ def _matches(wanted: type[nn.Module] | str, name: str, module: nn.Module) -> boo
         return isinstance(module, wanted)
     classes = type(module).__mro__
     return fnmatchcase(name, wanted) or any(wanted in (c.__name__, f"{c.__module__}.{c.__name__}") for c in classes)
-
-
-def _pattern(name: str) -> str:
-    return ".".join("*" if part.isdigit() else part for part in name.split("."))

@@ -14,6 +14,7 @@ from lightning_yafsdp.plan.span import Span
 ALIGNMENT = 16
 RESIDENT = "the resident parameters"
 AUTOCAST_MODULES = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}  # by the Trainer's `precision`
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -10,7 +10,7 @@ import torch
 from lightning_yafsdp.plan.span import Span
 
 if TYPE_CHECKING:
-    from lightning_yafsdp.tensor.recipes import Recipe
+    from lightning_yafsdp.tensor.derivations import Derivation
 
 # A reduction over whole tensors, as plain data for votes: ("sum",), ("max",), ("min",) or ("norm", order).
 Reduction = tuple[str] | tuple[str, float]
@@ -67,7 +67,7 @@ class Context:
 class Piece:
     """Shared by all tensors that alias each other."""
 
-    __slots__ = ("__weakref__", "context", "is_parameter", "local", "origin", "recipe", "span")
+    __slots__ = ("__weakref__", "context", "derivation", "is_parameter", "local", "origin", "span")
 
     def __init__(self, local: torch.Tensor, span: Span, context: Context, origin: str, is_parameter: bool = False):
         self.local = local  # plain and 1-D
@@ -75,7 +75,7 @@ class Piece:
         self.context = context
         self.origin = origin  # the name of the parameter that it is, or was derived from
         self.is_parameter = is_parameter
-        self.recipe: Recipe | None = None
+        self.derivation: Derivation | None = None
 
     @property
     def held(self) -> range:

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from lightning_yafsdp.tensor import recipes, reductions
+from lightning_yafsdp.tensor import derivations, reductions
 from lightning_yafsdp.tensor.operators import Operator, Rule, classify
 from lightning_yafsdp.tensor.piece import Piece, Stage
 from lightning_yafsdp.tensor.private import in_backward, tree_leaves, tree_map
@@ -57,10 +57,10 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
 
 def gather(piece: Piece) -> torch.Tensor:
     """The flat whole of a piece, in new memory."""
-    flat = piece.context.peers.gather(piece, optional=recipes.can_replay(piece))
+    flat = piece.context.peers.gather(piece, optional=derivations.can_replay(piece))
     if flat is None:
-        assert piece.recipe is not None
-        flat = piece.recipe.replay(gather)
+        assert piece.derivation is not None
+        flat = piece.derivation.replay(gather)
     return flat
 
 
@@ -98,7 +98,7 @@ def _elementwise(func: Any, operator: Operator, arguments: Arguments) -> Any:
     context = anchor.piece.context
     if context.peers.stage is not Stage.UPDATE and all(_fits(operand, anchor) for operand in _sharded(arguments)):
         pieces = {name: value.piece if isinstance(value, Sharded) else value for name, value in arguments.items()}
-        result.piece.recipe = recipes.record(func, pieces, context.writes)
+        result.piece.derivation = derivations.record(func, pieces, context.writes)
     return result
 
 
@@ -192,7 +192,7 @@ def _reduce(func: Any, operator: Operator, arguments: Arguments) -> Any:
     results: dict[int, torch.Tensor] = {}
     if reduction is not None and whole_pieces:
         pieces = [tensor.piece for tensor in whole_pieces]
-        optional = any(recipes.can_replay(piece) for piece in pieces)
+        optional = any(derivations.can_replay(piece) for piece in pieces)
         values = pieces[0].context.peers.summarize(pieces, reduction, optional=optional)
         if values is not None:
             if name == "mean":

@@ -21,7 +21,7 @@ _META = torch.device("meta")
 
 
 @dataclass(eq=False, slots=True)
-class Memory:
+class Backing:
     """What a deferred tensor shares with its views: a history or, once it has settled, a storage."""
 
     content: History | torch.UntypedStorage
@@ -30,33 +30,33 @@ class Memory:
 class Deferred(torch.Tensor):
     """A tensor with a recipe in place of its values."""
 
-    memory: Memory
+    backing: Backing
     _device: torch.device
 
     __torch_function__ = no_torch_function
 
     @staticmethod
-    def __new__(cls, memory: Memory, layout: Layout, device: torch.device) -> "Deferred":
+    def __new__(cls, backing: Backing, layout: Layout, device: torch.device) -> "Deferred":
         # Underneath it is a meta tensor. Otherwise torch would let `real.data = deferred` adopt a null pointer.
         tensor = make_wrapper(
             cls, layout.shape, layout.stride, layout.offset, dtype=layout.dtype, device=_META, dispatch_device=True
         )
-        tensor.memory, tensor._device = memory, device
+        tensor.backing, tensor._device = backing, device
         return tensor
 
     @classmethod
     def blank(cls, like: torch.Tensor) -> "Deferred":
         meta = torch.empty(like.shape, dtype=like.dtype, device="meta")
-        return cls(Memory(History(meta.nbytes, blank=True)), Layout.of(meta), torch.device("cpu"))
+        return cls(Backing(History(meta.nbytes, blank=True)), Layout.of(meta), torch.device("cpu"))
 
     @classmethod
     def following(cls, recipe: Recipe, device: torch.device) -> "Deferred":
         assert recipe.count == len(recipe.history.steps)
-        return cls(Memory(recipe.history), recipe.layout, device)
+        return cls(Backing(recipe.history), recipe.layout, device)
 
     @classmethod
     def settled(cls, tensor: torch.Tensor) -> "Deferred":
-        return cls(Memory(tensor.untyped_storage()), Layout.of(tensor), tensor.device)
+        return cls(Backing(tensor.untyped_storage()), Layout.of(tensor), tensor.device)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -68,7 +68,7 @@ class Deferred(torch.Tensor):
 
     def recipe(self) -> Recipe | None:
         """How to compute the present value, unless the tensor has settled."""
-        content = self.memory.content
+        content = self.backing.content
         return Recipe(content, len(content.steps), Layout.of(self)) if isinstance(content, History) else None
 
     def value(self) -> torch.Tensor:
@@ -79,15 +79,15 @@ class Deferred(torch.Tensor):
     def settle(self) -> torch.Tensor:
         """Give this tensor and its views real memory from now on, and return a plain tensor on it."""
         if recipe := self.recipe():
-            self.memory.content = recipe.compute().untyped_storage().to(device=self.device)
-        assert isinstance(self.memory.content, torch.UntypedStorage)
-        return Layout.of(self).over(self.memory.content)
+            self.backing.content = recipe.compute().untyped_storage().to(device=self.device)
+        assert isinstance(self.backing.content, torch.UntypedStorage)
+        return Layout.of(self).over(self.backing.content)
 
     def assign(self, recipe: Recipe) -> None:
         """Take the value of a recipe that nothing else uses."""
-        content = self.memory.content
+        content = self.backing.content
         if isinstance(content, History) and Layout.of(self) == recipe.layout and recipe.layout.covers(content.nbytes):
-            self.memory.content = recipe.history
+            self.backing.content = recipe.history
         else:
             self.detach().copy_(Deferred.following(recipe, self.device))
 
@@ -102,7 +102,7 @@ class Deferred(torch.Tensor):
         if not isinstance(tensor, Deferred):
             tensor = Deferred.settled(tensor)
         torch.Tensor.data.__set__(self, tensor)  # type: ignore[attr-defined]
-        self.memory, self._device = tensor.memory, tensor._device
+        self.backing, self._device = tensor.backing, tensor._device
 
     def tolist(self) -> Any:
         return self.value().tolist()
@@ -138,7 +138,7 @@ def dress(tensor: torch.Tensor, *, like: torch.Tensor) -> torch.Tensor:
 
 
 def _outfit(tensor: torch.Tensor) -> tuple[bool, bool, dict[str, Any]]:
-    ours = ("memory", "_device", IS_PARAMETER) if isinstance(tensor, Deferred) else ()
+    ours = ("backing", "_device", IS_PARAMETER) if isinstance(tensor, Deferred) else ()
     attributes = users_attributes(tensor) if isinstance(tensor, Sharded) else vars(tensor)
     kept = {name: value for name, value in attributes.items() if name not in ours}
     return isinstance(tensor, nn.Parameter), tensor.requires_grad, kept
@@ -152,12 +152,12 @@ def _wear(tensor: torch.Tensor, is_parameter: bool, requires_grad: bool, attribu
 
 def _reduce_to_recipe(tensor: Deferred) -> Any:
     if tensor.recipe():
-        return _unpickle, (tensor.memory, Layout.of(tensor), tensor.device, *_outfit(tensor))
+        return _unpickle, (tensor.backing, Layout.of(tensor), tensor.device, *_outfit(tensor))
     return _wear, (tensor.settle(), *_outfit(tensor))
 
 
-def _unpickle(memory: Memory, layout: Layout, device: torch.device, *outfit: Any) -> torch.Tensor:
-    return _wear(Deferred(memory, layout, device), *outfit)
+def _unpickle(backing: Backing, layout: Layout, device: torch.device, *outfit: Any) -> torch.Tensor:
+    return _wear(Deferred(backing, layout, device), *outfit)
 
 
 # Tensors go to spawned ranks as shared memory, and that of a value computed on the spot would be gone too soon.

@@ -16,7 +16,7 @@ _LONGEST_HEADER = 100_000_000  # The format's own limit.
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Stored:
+class FileTensor:
     """A tensor in a file."""
 
     path: Path
@@ -36,7 +36,7 @@ class Stored:
         return self.read(range(math.prod(self.shape))).view(self.shape)
 
 
-def stored_tensors(path: Path) -> dict[str, Stored]:
+def stored_tensors(path: Path) -> dict[str, FileTensor]:
     """The tensors in a safetensors file, in the files that an index lists, or in a folder with one of those."""
     if not path.exists():
         raise FileNotFoundError(
@@ -70,7 +70,7 @@ def _files_in_index(index: Path) -> list[Path]:
     return files
 
 
-def _read_header(path: Path) -> dict[str, Stored]:
+def _read_header(path: Path) -> dict[str, FileTensor]:
     size = path.stat().st_size
     try:
         with path.open("rb") as file:
@@ -83,7 +83,7 @@ def _read_header(path: Path) -> dict[str, Stored]:
         raise ValueError(f"{path} can't be read as a safetensors file: {error}. Fetch or write it again.") from error
 
 
-def _parse(path: Path, entry: dict, data_start: int, size: int) -> Stored:
+def _parse(path: Path, entry: dict, data_start: int, size: int) -> FileTensor:
     if entry["dtype"] not in DTYPES:
         raise ValueError(f"its dtype {entry['dtype']} is not supported")
     dtype, (start, stop) = DTYPES[entry["dtype"]], entry["data_offsets"]
@@ -91,4 +91,4 @@ def _parse(path: Path, entry: dict, data_start: int, size: int) -> Stored:
         raise ValueError("a tensor's offsets do not fit its shape")
     if data_start + stop > size:
         raise ValueError(f"it is cut short at {size} bytes")
-    return Stored(path=path, start=data_start + start, shape=tuple(entry["shape"]), dtype=dtype)
+    return FileTensor(path=path, start=data_start + start, shape=tuple(entry["shape"]), dtype=dtype)

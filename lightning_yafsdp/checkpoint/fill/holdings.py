@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_yafsdp.plan.layers import name_pattern
 from lightning_yafsdp.tensor.private import become, buffer_table, parameter_table
 
 Visitor = Callable[[str, torch.Tensor], torch.Tensor]
@@ -71,7 +72,7 @@ def listing(names: Iterable[str], most: int = 200) -> str:
     """Names for a message. Those that differ only in a layer's number are shown once."""
     groups: dict[str, list[str]] = {}
     for name in names:
-        groups.setdefault(".".join("*" if part.isdigit() else part for part in name.split(".")), []).append(name)
+        groups.setdefault(name_pattern(name), []).append(name)
     shown = [
         ", ".join(group) if len(group) <= 3 else f"{group[0]} and {len(group) - 1} more like {pattern}"
         for pattern, group in groups.items()

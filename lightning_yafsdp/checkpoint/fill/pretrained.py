@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from lightning_yafsdp.checkpoint.fill.deferred import Deferred, dress
-from lightning_yafsdp.checkpoint.fill.files import Stored, stored_tensors
+from lightning_yafsdp.checkpoint.fill.files import FileTensor, stored_tensors
 from lightning_yafsdp.checkpoint.fill.holdings import exchange, group_ties, listing
 from lightning_yafsdp.checkpoint.fill.recipe import for_real, read_from
 
@@ -46,7 +46,7 @@ def load_pretrained(module: nn.Module, path: str | os.PathLike[str], *, strict: 
     _load(matches)
 
 
-def _under_module_keys(files: dict[str, Stored], keys: Collection[str], base: str) -> dict[str, Stored]:
+def _under_module_keys(files: dict[str, FileTensor], keys: Collection[str], base: str) -> dict[str, FileTensor]:
     """transformers saves a model with a head under its base model's prefix, and one without a head under none."""
     spellings = [files]
     if base:
@@ -65,7 +65,7 @@ def _lacking(path: object, missing: list[str], unused: list[str]) -> str:
     )
 
 
-def _check_fit(path: object, matches: list[tuple[str, torch.Tensor, Stored]]) -> None:
+def _check_fit(path: object, matches: list[tuple[str, torch.Tensor, FileTensor]]) -> None:
     misshapen = [
         f"{key} is {stored.shape} there and {tuple(tensor.shape)} here"
         for key, tensor, stored in matches
@@ -85,7 +85,7 @@ def _check_fit(path: object, matches: list[tuple[str, torch.Tensor, Stored]]) ->
         raise ValueError(f"{path} holds quantized values for {listing(quantized)}. Load an unquantized copy.")
 
 
-def _load(matches: list[tuple[str, torch.Tensor, Stored]]) -> None:
+def _load(matches: list[tuple[str, torch.Tensor, FileTensor]]) -> None:
     for _, tensor, stored in matches:
         if tensor.is_meta:
             deferred = Deferred.following(read_from(stored, tensor.dtype), torch.device("cpu"))

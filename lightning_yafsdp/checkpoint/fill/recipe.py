@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from lightning_yafsdp.checkpoint.fill.files import Stored
+from lightning_yafsdp.checkpoint.fill.files import FileTensor
 from lightning_yafsdp.checkpoint.fill.operators import COPIES, leaves, map_leaves, tensors_in
 
 computing = ContextVar("computing", default=False)
@@ -116,14 +116,14 @@ class Recipe:
             return values
         return self.compute().reshape(-1)[elements.start : elements.stop]
 
-    def route_from_file(self) -> tuple[Stored, list[torch.dtype]] | None:
+    def route_from_file(self) -> tuple[FileTensor, list[torch.dtype]] | None:
         """If this is just a copy of a stored tensor: that tensor, and the dtypes it passed through."""
         if self.count != 1 or not self.layout.covers(self.history.nbytes):
             return None
         step = self.history.steps[0]
         if [result.layout for result in step.results] != [self.layout]:
             return None
-        if isinstance(step.action, Stored):
+        if isinstance(step.action, FileTensor):
             return step.action, [self.layout.dtype]
         if step.action in COPIES and (route := step.args[0].route_from_file()):
             return route[0], [*route[1], self.layout.dtype]
@@ -159,7 +159,7 @@ class Recipe:
 class Step:
     """One call of an operator, or one read from a file."""
 
-    action: str | Stored  # Operators go by name, since they can't be pickled.
+    action: str | FileTensor  # Operators go by name, since they can't be pickled.
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     results: list[Recipe] = field(default_factory=list)  # New tensors; empty for an operator that works in place.
@@ -186,7 +186,7 @@ class Step:
                 recipe.within(storages).copy_(value)
 
     def _call(self, storages: Storages) -> list[torch.Tensor]:
-        if isinstance(self.action, Stored):
+        if isinstance(self.action, FileTensor):
             return [self.action.read_all()]
         args, kwargs = map_leaves(
             lambda leaf: leaf.within(storages) if isinstance(leaf, Recipe) else leaf, (self.args, self.kwargs)
@@ -195,7 +195,7 @@ class Step:
             return tensors_in(attrgetter(self.action)(torch.ops)(*args, **kwargs))
 
 
-def read_from(stored: Stored, dtype: torch.dtype) -> Recipe:
+def read_from(stored: FileTensor, dtype: torch.dtype) -> Recipe:
     """The recipe of a stored tensor, converted to this dtype."""
     like = torch.empty(stored.shape, dtype=dtype, device="meta")
     recipe = Recipe(History(like.nbytes), 0, Layout.of(like))

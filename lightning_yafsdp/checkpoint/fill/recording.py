@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_yafsdp.checkpoint.fill import operators
-from lightning_yafsdp.checkpoint.fill.deferred import Deferred, Memory
+from lightning_yafsdp.checkpoint.fill.deferred import Backing, Deferred
 from lightning_yafsdp.checkpoint.fill.operators import Operator, leaves, map_leaves, tensors_in
 from lightning_yafsdp.checkpoint.fill.recipe import History, Layout, Recipe, Step, computing
 
@@ -50,7 +50,7 @@ class _SettlingForData(TorchFunctionMode):
 
 
 def _is_deferred(value: Any) -> bool:
-    return isinstance(value, Deferred) and isinstance(value.memory.content, History)
+    return isinstance(value, Deferred) and isinstance(value.backing.content, History)
 
 
 def _worth_deferring(tensor: torch.Tensor) -> bool:
@@ -120,33 +120,33 @@ class Call:
         if not isinstance(value, torch.Tensor):
             return None if isinstance(value, torch.Generator) else value
         if id(value) not in self.twins:
-            content = value.memory.content if isinstance(value, Deferred) else value.untyped_storage()
+            content = value.backing.content if isinstance(value, Deferred) else value.untyped_storage()
             nbytes = content.nbytes if isinstance(content, History) else content.nbytes()
             self.twins[id(value)] = Layout.of(value).over(torch.UntypedStorage(nbytes, device="meta"))
         return self.twins[id(value)]
 
-    def _base_of(self, result: torch.Tensor) -> Memory | None:
+    def _base_of(self, result: torch.Tensor) -> Backing | None:
         for tensor in self.operands:
             if isinstance(tensor, Deferred) and self._twin(tensor).untyped_storage() is result.untyped_storage():
-                return tensor.memory
+                return tensor.backing
         return None
 
     def _note_in_place(self, outcome: Any) -> Any:
         targets = [tensor for tensor in self.written if isinstance(tensor, Deferred)]
         first, twin = targets[0], self._twin(targets[0])
-        history = first.memory.content
+        history = first.backing.content
         assert isinstance(history, History)
         if operators.reshapes_in_place(self.operator):
             if len(self.operands) > 1 or twin.untyped_storage().nbytes() != history.nbytes:
                 return self._run()
-            first.data = Deferred(first.memory, Layout.of(twin), first.device)
+            first.data = Deferred(first.backing, Layout.of(twin), first.device)
             return first
         if any(Layout.of(self._twin(tensor)) != Layout.of(tensor) for tensor in targets):
             return self._run()
         step = self._step()
         if operators.overwrites(self.operator) and Layout.of(first).covers(history.nbytes):
             # Start afresh, so that an initialiser which a later one replaces is never run.
-            first.memory.content = History(history.nbytes)
+            first.backing.content = History(history.nbytes)
             step.args = (first.recipe(), *step.args[1:])
         step.append_to([recipe.history for tensor in targets if (recipe := tensor.recipe())])
         originals = {id(self._twin(tensor)): tensor for tensor in targets}
@@ -158,7 +158,7 @@ class Call:
 
         def defer(result: torch.Tensor) -> Deferred:
             histories.append(History(result.untyped_storage().nbytes(), blank=blank))
-            return Deferred(Memory(histories[-1]), Layout.of(result), self.device)
+            return Deferred(Backing(histories[-1]), Layout.of(result), self.device)
 
         deferred = map_leaves(defer, outcome)
         if not blank:

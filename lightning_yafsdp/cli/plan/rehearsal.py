@@ -22,16 +22,10 @@ from lightning_yafsdp.engine.engine import Engine, Settings
 from lightning_yafsdp.plan.budget import Demand
 from lightning_yafsdp.plan.groups import ShardGroups
 from lightning_yafsdp.plan.layers import Layer
-from lightning_yafsdp.plan.layout import Plan
+from lightning_yafsdp.plan.layout import AUTOCAST_DTYPES, Plan
 
-# Lightning's names, with the dtype that the weights are converted to, and autocast's.
-PRECISIONS: dict[str, tuple[torch.dtype | None, torch.dtype | None]] = {
-    "32-true": (None, None),
-    "bf16-mixed": (None, torch.bfloat16),
-    "16-mixed": (None, torch.float16),
-    "bf16-true": (torch.bfloat16, None),
-    "16-true": (torch.float16, None),
-}
+_WEIGHT_DTYPES = {"bf16-true": torch.bfloat16, "16-true": torch.float16}
+PRECISIONS = ("32-true", *AUTOCAST_DTYPES, *_WEIGHT_DTYPES)
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adamw-fused": partial(torch.optim.AdamW, fused=True),
     "adamw": partial(torch.optim.AdamW, foreach=True),  # as torch runs it on a GPU
@@ -60,7 +54,7 @@ class Rehearsal:
 
 def rehearse(subject: Subject, run: Run) -> Rehearsal:
     """The subject is used up."""
-    weight_dtype, autocast_dtype = PRECISIONS[run.precision]
+    weight_dtype, autocast_dtype = _WEIGHT_DTYPES.get(run.precision), AUTOCAST_DTYPES.get(run.precision)
     module = subject.module if weight_dtype is None else subject.module.to(weight_dtype)
     hugging_face.use_fused_attention(module)
     settings = Settings(layers=run.layers, memory_budget=sys.maxsize, autocast_dtype=autocast_dtype)
@@ -101,7 +95,7 @@ def _open_windows(engine: Engine) -> None:
 
 def _step(engine: Engine, subject: Subject, optimizer: torch.optim.Optimizer, run: Run) -> None:
     tokens = torch.zeros(run.batch_shape, dtype=torch.int64)
-    dtype = PRECISIONS[run.precision][1]
+    dtype = AUTOCAST_DTYPES.get(run.precision)
     with _explaining_failure(run), _fused_attention():
         with engine.step(tokens, training=True, share_buffers=False), torch.autocast("cpu", dtype, dtype is not None):
             loss = subject.loss(tokens)

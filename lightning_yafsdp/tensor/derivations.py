@@ -17,43 +17,45 @@ MAX_DEPTH = 8
 
 
 @dataclass(frozen=True, slots=True)
-class Recipe:
+class Derivation:
     func: Any
-    arguments: dict[str, Any]  # with a Recipe, or a weak reference to a piece, for each sharded operand
+    arguments: dict[str, Any]  # with a Derivation, or a weak reference to a piece, for each sharded operand
     writes: int  # the context's count when it was made
     depth: int
 
     def sources(self) -> Iterator[Piece | None]:
         for argument in self.arguments.values():
-            if isinstance(argument, Recipe):
+            if isinstance(argument, Derivation):
                 yield from argument.sources()
             elif isinstance(argument, weakref.ref):
                 yield argument()
 
     def replay(self, gather: Callable[[Piece], torch.Tensor]) -> torch.Tensor:
         def operand(argument: Any) -> Any:
-            if isinstance(argument, Recipe):
+            if isinstance(argument, Derivation):
                 return argument.replay(gather)
             return gather(cast(Piece, argument())) if isinstance(argument, weakref.ref) else argument
 
         return self.func(**{name: operand(argument) for name, argument in self.arguments.items()})
 
 
-def record(func: Any, arguments: dict[str, Any], writes: int) -> Recipe | None:
+def record(func: Any, arguments: dict[str, Any], writes: int) -> Derivation | None:
     """`arguments` has a piece for each sharded operand."""
     operands = {
         name: _operand(value, writes) if isinstance(value, Piece) else value for name, value in arguments.items()
     }
-    depth = 1 + max((operand.depth for operand in operands.values() if isinstance(operand, Recipe)), default=0)
-    return Recipe(func, operands, writes, depth) if depth <= MAX_DEPTH else None
+    depth = 1 + max((operand.depth for operand in operands.values() if isinstance(operand, Derivation)), default=0)
+    return Derivation(func, operands, writes, depth) if depth <= MAX_DEPTH else None
 
 
 def can_replay(piece: Piece) -> bool:
-    recipe, context = piece.recipe, piece.context
-    if recipe is None or recipe.writes != context.writes:
+    derivation, context = piece.derivation, piece.context
+    if derivation is None or derivation.writes != context.writes:
         return False
-    return all(source is not None and context.peers.is_named(source) for source in recipe.sources())
+    return all(source is not None and context.peers.is_named(source) for source in derivation.sources())
 
 
 def _operand(piece: Piece, writes: int) -> Any:
-    return piece.recipe if piece.recipe is not None and piece.recipe.writes == writes else weakref.ref(piece)
+    return (
+        piece.derivation if piece.derivation is not None and piece.derivation.writes == writes else weakref.ref(piece)
+    )
