@@ -15,6 +15,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_yafsdp import YaFSDPStrategy
+from lightning_yafsdp.comm.collectives import DirectCollectives
 from ranks import rank
 from small_runs import PATIENCE, Model, SameBatch, Scenarios, Uneven, make_trainer, step_held_by, weights_after
 
@@ -135,6 +136,29 @@ def test_a_lost_rank_is_named(run, case):
 def test_a_rank_lost_in_a_save_is_named(run, case):
     assert "No answer from rank 1" in run.last_words()[0], run
     assert [step_held_by(path) for path in run.folder.glob("*.ckpt")] == [2]
+
+
+def stall_in_a_transfer():
+    """As gloo does when a connection closes in the middle of a message."""
+    DirectCollectives.gather = DirectCollectives.reduce = lambda *_, **__: hang()
+
+
+def lose_unawares(folder, count, culprit, act, meanwhile):
+    def later():
+        threading.Timer(2, act).start()
+
+    train(count, At("forward", meanwhile, 1 - culprit), At("forward", later, culprit))
+
+
+@scenario(
+    lose_unawares,
+    {"count": 2, "culprit": 1, "act": die, "meanwhile": stall_in_a_transfer},
+    {"count": 2, "culprit": 1, "act": die, "meanwhile": hang},
+)
+def test_a_death_is_noticed_though_no_collective_fails(run, case):
+    assert "RankLostError: No answer from rank 1" in run.last_words()[0], run
+    assert ("Traceback" in run.ranks[0].log) == (case["meanwhile"] is stall_in_a_transfer), run
+    assert run.seconds_since("mark") < PROMPTLY
 
 
 @scenario(lose, {"count": 2, "culprit": 1, "act": hang})

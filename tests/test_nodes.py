@@ -144,7 +144,6 @@ def kill_node(agent):
         agent.kill()
 
 
-@pytest.mark.xfail(strict=False, raises=AssertionError, reason="it sometimes stalls, for a cause not yet found")
 def test_torchrun_restarts_after_a_node_is_killed(nodes):
     def errors():
         return "".join(file.read_text() for file in nodes.folder.glob("error?"))

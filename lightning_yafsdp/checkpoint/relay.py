@@ -4,7 +4,6 @@ They ask when they please, from users' hooks too, while rank 0 may be waiting in
 """
 
 import threading
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -12,12 +11,11 @@ import torch.distributed as dist
 from lightning_yafsdp.checkpoint.index import Index
 from lightning_yafsdp.checkpoint.memory import BLOCK, window
 from lightning_yafsdp.checkpoint.reader import Reader
-from lightning_yafsdp.comm.team import Team
+from lightning_yafsdp.comm.team import FOREVER, Team
 
 _REQUEST = 4 * BLOCK
 _DONE = -1
 _TAG = 1  # Keeps these messages apart from all else that the team does meanwhile.
-_IDLE = timedelta(days=365)  # Having no requests is no fault, so the group's timeout must not apply.
 
 
 class Server:
@@ -41,7 +39,7 @@ class Server:
         while clients:
             work = dist.irecv(request, group=self._team.group, tag=_TAG)
             assert work is not None
-            work.wait(_IDLE)
+            work.wait(FOREVER)  # Having no requests is no fault.
             rank, storage, start, size = request.tolist()
             if storage == _DONE:
                 clients -= 1

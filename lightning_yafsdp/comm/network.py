@@ -12,6 +12,7 @@ import torch.distributed as dist
 from lightning_yafsdp.comm import cuda
 from lightning_yafsdp.comm.collectives import Collectives, DirectCollectives, NativeCollectives, as_bytes
 from lightning_yafsdp.comm.errors import SEE_DOCS
+from lightning_yafsdp.comm.lifeline import Lifeline
 from lightning_yafsdp.comm.roll_call import open_roll, roll_call
 from lightning_yafsdp.comm.streams import CollectiveError, Job, Streams, ThreadStreams, Wait
 from lightning_yafsdp.comm.team import Team
@@ -60,12 +61,14 @@ class Network:
         store: Any = voting.get_group_store()
         # The store may outlive a job that torchrun restarts, and still hold the reason why that job ended.
         run = "" if backend == "fake" else self.team.broadcast(uuid.uuid4().hex)
+        self._lifeline = lifeline = Lifeline(voting)
         self.watch = Watch(
             dist.PrefixStore(f"watch/{run}", store if backend == "fake" else store.clone()),
             rank=self.rank,
             size=groups.world_size,
             timeout=timeout.total_seconds(),
             unfinished=self.streams.unfinished,
+            neighbour_is_gone=lambda: lifeline.is_broken,
             cut=self._cut,
         )
         open_roll(run)
@@ -126,12 +129,13 @@ class Network:
         if failed:
             with contextlib.suppress(ValueError):  # as below
                 _cut(self._owned)
+        self._lifeline.close()
         self.streams.close()
         for group in self._owned:
             with contextlib.suppress(ValueError):  # The user has destroyed all groups.
                 dist.destroy_process_group(group)
         # A group lets go of its threads and sockets with its last reference.
-        del self._owned, self._scheduled, self._data, self.team, self.votes, self.collectives
+        del self._owned, self._scheduled, self._data, self._lifeline, self.team, self.votes, self.collectives
 
     def _join(self, partition: list[range], backend: str) -> dist.ProcessGroup:
         options: dict[str, Any] = {"timeout": self.timeout}
@@ -149,6 +153,7 @@ class Network:
     def _cut(self, everything: bool) -> None:
         assert dist.group.WORLD is not None
         _cut([*self._owned, dist.group.WORLD] if everything else self._scheduled)
+        self.streams.abandon()
 
 
 @contextlib.contextmanager

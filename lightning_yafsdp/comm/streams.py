@@ -111,6 +111,9 @@ class Streams(ABC):
         """The oldest job that is not done, where nothing but a watching thread would notice that it is stuck."""
         return None
 
+    def abandon(self) -> None:  # noqa: B027
+        """From any thread, once the groups are cut: make the host's waits fail, even for a job that never ends."""
+
     @abstractmethod
     def _submit(self, job: Job, work: Callable[[], None], after: Wait) -> None: ...
 
@@ -132,6 +135,8 @@ class ThreadStreams(Streams):
         super().__init__()
         self._queue: queue.SimpleQueue[tuple[Job, Callable[[], None]] | None] = queue.SimpleQueue()
         self._failure: tuple[Job, Exception] | None = None
+        self._awaited: Job | None = None
+        self._is_abandoned = False
         self._worker = threading.Thread(target=self._work, name="yafsdp-communication", daemon=True)
         with starting_patient_threads():
             self._worker.start()
@@ -141,11 +146,19 @@ class ThreadStreams(Streams):
         self._queue.put((job, work))
 
     def _wait(self, job: Job, reason: Wait) -> None:
-        if not job.event.is_set():
+        self._awaited = job
+        if not (job.event.is_set() or self._is_abandoned):
             job.event.wait()
         if self._failure:
             failed, error = self._failure
             raise CollectiveError(failed.label) from error
+        if self._is_abandoned:
+            raise CollectiveError(job.label)
+
+    def abandon(self) -> None:
+        self._is_abandoned = True
+        if (job := self._awaited) is not None:
+            job.event.set()
 
     def _work(self) -> None:
         while item := self._queue.get():
@@ -160,4 +173,4 @@ class ThreadStreams(Streams):
 
     def close(self) -> None:
         self._queue.put(None)
-        self._worker.join(timeout=5)
+        self._worker.join(timeout=1 if self._is_abandoned else 5)

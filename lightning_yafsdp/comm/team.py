@@ -1,12 +1,15 @@
 """Host-side messages between all ranks, for work outside the schedule such as checkpoints."""
 
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 T = TypeVar("T")
+
+FOREVER = timedelta(days=365)  # for a wait to which the group's timeout must not apply
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

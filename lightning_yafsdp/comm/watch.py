@@ -33,12 +33,14 @@ class Watch:
         size: int,
         timeout: float,
         unfinished: Callable[[], Job | None],
+        neighbour_is_gone: Callable[[], bool],
         cut: Callable[[bool], None],
     ) -> None:
         """`cut(everything)` makes this rank's pending collectives fail: the schedule's, or those of all groups."""
         self.position = "during set-up"
         self.waiting_for: str | None = None
         self._rank, self._timeout, self._unfinished, self._cut = rank, timeout, unfinished, cut
+        self._neighbour_is_gone = neighbour_is_gone
         self._groups_are_broken = False  # those outside the schedule
         self._main = threading.get_ident()
         self._stop = threading.Event()
@@ -109,6 +111,8 @@ class Watch:
                 stuck, since = job, time.monotonic()
             if stuck and time.monotonic() - since > self._timeout:
                 self.explain(stuck.label)
+            if self._neighbour_is_gone() and not self._stop.wait(OWN_ERROR_SECONDS):
+                board.inquire()
             if self._interrupts.arrived() and self._stays_in_a_collective():
                 board.post(f"Rank {self._rank} stopped {self.position}, with KeyboardInterrupt")
         self._end(board.cause)
