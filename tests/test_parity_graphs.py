@@ -1,6 +1,5 @@
 """Whatever graph autograd is given, the gradients are DDP's."""
 
-import inspect
 from dataclasses import dataclass
 
 import torch
@@ -215,17 +214,26 @@ checkpointing_cases(reentrant=False)
 checkpointing_cases(reentrant=True)
 
 
+def keeping_products(function, x):
+    def contexts():
+        return torch.utils.checkpoint.create_selective_checkpoint_contexts([torch.ops.aten.addmm.default])
+
+    return checkpoint(function, x, use_reentrant=False, context_fn=contexts)
+
+
 @case(slow=[])
 class SelectiveCheckpointing(Lit):
     def trunk(self, x):
-        def contexts():
-            return torch.utils.checkpoint.create_selective_checkpoint_contexts([torch.ops.aten.addmm.default])
-
-        # Newer releases want to be told, as the layer's call has saved-tensor hooks.
-        choice = dict.fromkeys({"respect_saved_tensors_hooks"} & set(inspect.signature(checkpoint).parameters), False)
         for block in self.blocks:
-            x = checkpoint(block, x, use_reentrant=False, context_fn=contexts, **choice)
+            x = keeping_products(block, x)
         return x
+
+
+@case
+class SelectiveCheckpointingInsideABlock(Lit):
+    class block(Block):
+        def forward(self, x):
+            return keeping_products(super().forward, x)
 
 
 @case(slow=[])

@@ -100,6 +100,8 @@ REFUSALS = {
 @pytest.mark.parametrize("name", REFUSALS)
 def test_is_refused_before_any_weight_changes(name):
     spoil, pattern = REFUSALS[name]
+    if name == "scripted module" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this release of torch has no TorchScript")
 
     def work():
         module = Lit()

@@ -90,7 +90,7 @@ class LayerCalls:
         saved = SavedTensors(loan.windows, self._lender.open, self.observe)
         with (
             lowering.trial(kind, lowered) if on_trial else nullcontext(),
-            torch.autograd.graph.saved_tensors_hooks(saved.pack, saved.unpack),
+            torch.autograd.graph.saved_tensors_hooks(saved, saved.unpack),
         ):
             return private.call_under(
                 None if on_trial else compiler, self.wrap.compiled or self.wrap.eager, args, kwargs

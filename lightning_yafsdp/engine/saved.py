@@ -19,7 +19,7 @@ class _Handle(NamedTuple):
     offset: int
 
 
-class SavedTensors:
+class SavedTensors(private.PassingPackHook):
     """One call's hooks. Other tensors go to the enclosing hooks, such as the user's checkpointing or offloading."""
 
     def __init__(
@@ -28,10 +28,10 @@ class SavedTensors:
         open_window: Callable[[Weight], Window],
         observe: Callable[[torch.Tensor], None] | None,
     ) -> None:
+        super().__init__()
         self._windows, self._open_window, self._observe = windows, open_window, observe
-        self._enclosing = private.enclosing_saved_tensor_hooks()
 
-    def pack(self, tensor: torch.Tensor) -> Any:
+    def __call__(self, tensor: torch.Tensor) -> Any:
         try:
             window = self._windows.get(private.storage_id(tensor))
         except RuntimeError:  # Sparse tensors have no storage.
@@ -42,15 +42,15 @@ class SavedTensors:
             return _Handle(weight, private.version(weight.param), tensor.dtype, tensor.shape, tensor.stride(), offset)
         if self._observe is not None:
             self._observe(tensor)
-        if self._enclosing is not None:
-            return self._enclosing[0](tensor)
+        if self.enclosing is not None:
+            return self.enclosing[0](tensor)
         return tensor.detach(), private.version(tensor)
 
     def unpack(self, packed: Any) -> torch.Tensor:
         if type(packed) is _Handle:
             return self._open(packed)
-        if self._enclosing is not None:
-            return self._enclosing[1](packed)
+        if self.enclosing is not None:
+            return self.enclosing[1](packed)
         tensor, version = packed
         if private.version(tensor) != version:  # Autograd leaves this check to whoever installs hooks.
             raise _modified(f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)}")
@@ -68,7 +68,7 @@ class SavedTensors:
 
 def hooks_are_ours() -> bool:
     hooks = private.enclosing_saved_tensor_hooks()
-    return hooks is not None and isinstance(getattr(hooks[0], "__self__", None), SavedTensors)
+    return hooks is not None and isinstance(hooks[0], SavedTensors)
 
 
 def _modified(what: str) -> RuntimeError:

@@ -1,6 +1,7 @@
 """The private names of torch's autograd, storages and compiler that the package relies on. Each has a test."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,8 @@ UnpackHook = Callable[[Any], torch.Tensor]
 # The identity of a tensor's storage, and how many tensors and storage objects refer to it.
 storage_id: Callable[[torch.Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
 storage_users: Callable[[int], int] = torch._C._storage_Use_Count
+# The count of the in-place changes of a tensor and its views.
+version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 # A tensor of the given class that shares another's memory and version, but not its history.
 detached_as: Callable[[type, torch.Tensor], torch.Tensor] = torch.Tensor._make_subclass
 # For subclasses: one that has no memory of its own, and one that leaves torch's functions alone.
@@ -23,11 +26,6 @@ no_torch_function: Any = torch._C._disabled_torch_function_impl
 IS_PARAMETER = "_is_param"
 # Nested containers.
 tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
-
-
-def version(tensor: torch.Tensor) -> int:
-    """Counts the in-place changes of a tensor and its views."""
-    return tensor._version
 
 
 def in_backward() -> bool:
@@ -46,6 +44,16 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def enclosing_saved_tensor_hooks() -> tuple[PackHook, UnpackHook] | None:
     return torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[attr-defined]
+
+
+class PassingPackHook:
+    """One that hands activations on to the enclosing hooks. From torch 2.16, selective checkpointing raises under any
+    hook that it is not told to look past."""
+
+    _checkpoint_internal = True
+
+    def __init__(self) -> None:
+        self.enclosing = self._user_hooks = enclosing_saved_tensor_hooks()
 
 
 def pop_saved_tensor_hooks() -> tuple[PackHook, UnpackHook]:
