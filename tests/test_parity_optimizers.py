@@ -222,4 +222,10 @@ class ClippedAndLoggedByHand(Lit):
         self.log("largest", self.head.weight.grad.abs().max())
 
 
+@case
+class ParameterListedTwice(Lit):
+    def configure_optimizers(self):
+        return torch.optim.Adam([*self.parameters(), self.blocks[0].up.weight], lr=0.01)
+
+
 test_like_ddp = suite.as_test()

@@ -73,7 +73,8 @@ class Unwrapped:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer, self._state = optimizer, optimizer.state
         self._params = [group["params"] for group in optimizer.param_groups]
-        self._ranges: dict[Sharded, torch.Tensor] = {}
+        # Each sharded parameter, its range, the state that the optimizer sees, and a copy of that from before the step.
+        self._lent: list[tuple[Sharded, torch.Tensor, dict[str, Any], dict[str, Any]]] = []
         self._local_state: dict[torch.Tensor, dict[str, Any]] = defaultdict(dict)
         groups = [[self._unwrap(p) for p in params if p.grad is not None] for params in self._params]
         optimizer.state = self._local_state  # type: ignore[assignment]
@@ -84,11 +85,10 @@ class Unwrapped:
         self._optimizer.state = self._state
         for group, params in zip(self._optimizer.param_groups, self._params, strict=False):
             group["params"] = params
-        for param, local in self._ranges.items():
+        for param, local, entries, before in self._lent:
             local.grad = None
-            for key, value in self._local_state.get(local, {}).items():
-                old = self._state[param].get(key)
-                if value is not old and not (isinstance(old, Sharded) and old.piece.local is value):
+            for key, value in entries.items():
+                if key not in before or value is not before[key]:
                     is_range = isinstance(value, torch.Tensor) and value.shape == local.shape
                     self._state[param][key] = Sharded.like(param, value) if is_range else value
 
@@ -96,9 +96,13 @@ class Unwrapped:
         if not isinstance(param, Sharded):
             self._local_state[param] = self._state[param]
             return param
-        local = self._ranges[param] = param.piece.local
+        if param.piece.local in self._local_state:  # torch only warns of a parameter that a group lists twice.
+            return param.piece.local
+        local, ranges = param.piece.local, {}
         local.grad = _fitted("grad", param.grad, param).piece.local
         for key, value in (entries := self._state.get(param, {})).items():
             entries[key] = value = _fitted(key, value, param)
-            self._local_state[local][key] = value.piece.local if isinstance(value, Sharded) else value
+            ranges[key] = value.piece.local if isinstance(value, Sharded) else value
+        self._local_state[local] = ranges
+        self._lent.append((param, local, ranges, ranges.copy()))
         return local

@@ -42,18 +42,10 @@ class Schedule:
         self._first_use: Need | None = None  # of the last training step
         self._awaits_first_use = False
 
-    @unrecorded
     def use(self, unit: Unit, phase: Phase) -> None:
         """Make the unit present: the one entry for forward, backward and recomputation."""
-        if unit.is_resident:
-            while not unit.present:
-                self.end_pass()
-                self._propose(unit.index, [(unit.index, self._opening())], phase)
-                self._finish_script()
-        elif not (unit.present and self._routes.has_seen(phase, unit.index)):
-            if self._awaits_first_use:
-                self._first_use, self._awaits_first_use = unit.index, False
-            self._reach(unit.index, phase, lambda: unit.present)
+        if not (unit.present and (self._routes.has_seen(phase, unit.index) or unit.is_resident)):
+            self._bring(unit, phase)
         self._weights.wait(unit)
 
     def reduce(self, flat: Flat) -> None:
@@ -91,6 +83,18 @@ class Schedule:
         for part in (self._weights, self._gradients, self._shards):
             part.release()
         self.services.clear()
+
+    @unrecorded
+    def _bring(self, unit: Unit, phase: Phase) -> None:
+        if unit.is_resident:
+            while not unit.present:
+                self.end_pass()
+                self._propose(unit.index, [(unit.index, self._opening())], phase)
+                self._finish_script()
+            return
+        if self._awaits_first_use:
+            self._first_use, self._awaits_first_use = unit.index, False
+        self._reach(unit.index, phase, lambda: unit.present)
 
     def _opening(self) -> tuple[int, ...]:
         """What is missing of the resident unit, and of the units that a training step starts with."""
