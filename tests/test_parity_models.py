@@ -181,6 +181,27 @@ def memory_format_asked_for_during_the_run_changes_nothing(run):
     run.fit(module)
 
 
+@case
+class FirstBuffersAppearDuringTheRun(Lit):
+    class block(Block):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("latest", None)
+
+        def forward(self, x):
+            shift = 0 if self.latest is None else self.latest + self.first
+            self.latest = x.detach().mean((0, 1))
+            if not hasattr(self, "first"):
+                self.register_buffer("first", self.latest.clone())
+            return super().forward(x - shift)
+
+
+@case
+class MoreBuffersAppearDuringTheRun(FirstBuffersAppearDuringTheRun):
+    def build(self):
+        self.register_buffer("constant", torch.ones(1))
+
+
 @case(trainer={"accumulate_grad_batches": 2})
 class BuffersReplacedAndUnsaved(Evaluated):
     class block(Block):

@@ -17,18 +17,11 @@ _ALIGNMENT = 16  # bytes
 class ModuleBuffers:
     def __init__(self, root: nn.Module, schedule: Schedule, network: Network) -> None:
         self._root, self._schedule, self._network = root, schedule, network
-        ignored = ignored_by_ddp(root)
-        self._places = [
-            (buffer_table(module), key)
-            for prefix, module in root.named_modules()
-            for key, _ in buffer_table(module).items()
-            if f"{prefix}.{key}".lstrip(".") not in ignored
-        ]
+        self._ignored = ignored_by_ddp(root)
+        self._tables = [(f"{name}." if name else "", buffer_table(module)) for name, module in root.named_modules()]
+        if not self._current():  # DDP takes up buffers that appear later only if there were some from the start.
+            self._tables = []
         self._staging = allocate(0, torch.uint8, network.device)
-
-    def tensors(self) -> list[torch.Tensor]:
-        found = (table[key] for table, key in self._places if key in table)
-        return list(dict.fromkeys(b for b in found if b is not None and b.layout == torch.strided and b.numel()))
 
     def make_whole(self) -> None:
         """A buffer that was computed from a weight during the run is sharded like it."""
@@ -38,7 +31,7 @@ class ModuleBuffers:
                     table[key] = buffer.whole().cpu()
 
     def follow_rank_zero(self) -> None:
-        buffers = [buffer for buffer in self.tensors() if not isinstance(buffer, Sharded)]
+        buffers = [b for b in self._current() if b.layout == torch.strided and b.numel() and not isinstance(b, Sharded)]
         if not buffers or self._network.groups.world_size == 1:
             return
         sizes = [-(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT for buffer in buffers]
@@ -54,3 +47,7 @@ class ModuleBuffers:
             self._network.broadcast(self._staging, "rank 0's module buffers")
             for part, buffer in zip(staged, buffers, strict=True) if self._network.rank > 0 else ():
                 buffer.data.copy_(part)
+
+    def _current(self) -> list[torch.Tensor]:
+        named = ((prefix + key, buffer) for prefix, table in self._tables if table for key, buffer in table.items())
+        return list(dict.fromkeys(buffer for name, buffer in named if buffer is not None and name not in self._ignored))
