@@ -25,7 +25,7 @@ from lightning_yafsdp.tensor.private import detached_as, storage_id, storage_use
 class Window:
     """A weight's place in a buffer."""
 
-    __slots__ = ("_idle_users", "_storage", "storage_id", "tensor", "version", "weight")
+    __slots__ = ("_idle_users", "_param_version", "_storage", "storage_id", "tensor", "version", "weight")
 
     def __init__(self, weight: Weight, view: torch.Tensor) -> None:
         self.weight = weight
@@ -33,7 +33,7 @@ class Window:
         self._storage = self.tensor.untyped_storage()  # It would count as a user once anyone asked for it.
         self.storage_id = storage_id(self.tensor)
         self._idle_users = storage_users(self.storage_id)
-        self.version = version(self.tensor)
+        self.version, self._param_version = version(self.tensor), version(weight.param)
 
     @property
     def is_viewed(self) -> bool:
@@ -41,6 +41,9 @@ class Window:
 
     def lend_as(self, cls: type) -> torch.Tensor:
         """A new tensor here, without history, that shares the parameter's attributes."""
+        if (current := version(self.weight.param)) != self._param_version:  # Layers key their caches by the version.
+            torch.autograd.graph.increment_version(self.tensor)
+            self.version, self._param_version = self.version + 1, current
         if type(self.tensor) is not torch.Tensor:  # A fake one, which needs its class and attributes.
             tensor = self.tensor.detach()
         else:

@@ -20,7 +20,7 @@ from lightning_yafsdp.engine.saved import SavedTensors
 from lightning_yafsdp.engine.schedule import Phase
 from lightning_yafsdp.engine.state import Shards, Weight
 from lightning_yafsdp.plan.layers import Layer
-from lightning_yafsdp.plan.layout import autocast_base
+from lightning_yafsdp.plan.layout import AUTOCAST_MODULES
 from lightning_yafsdp.tensor import private
 
 
@@ -39,7 +39,7 @@ class LayerCalls:
             for key, param in private.parameter_table(module).items():
                 if weight := shards.by_param.get(param):
                     self._places.setdefault(weight, []).append((private.parameter_table(module), key))
-                    if key == "weight" and (autocast_base(module) or isinstance(module, nn.Embedding)):
+                    if key == "weight" and isinstance(module, (*AUTOCAST_MODULES, nn.Embedding)):
                         self._stock.append((module, weight))
         self._units = sorted({weight.flat.unit for weight in self._places}, key=lambda unit: unit.index)
         self._recurrent = [module for module in self._holders if isinstance(module, nn.RNNBase)]

@@ -9,10 +9,11 @@ from torch import nn
 from lightning_yafsdp.engine import linear
 from lightning_yafsdp.engine.backward import Backward
 from lightning_yafsdp.engine.state import Weight
+from lightning_yafsdp.plan.layout import is_stock
 
 
 def suits(module: nn.Module, weight: Weight) -> bool:
-    if not isinstance(module, nn.Embedding) or type(module).forward is not nn.Embedding.forward:
+    if not isinstance(module, nn.Embedding):
         return False
     # On CUDA, `index_add_` sums in an order that changes from run to run, and the stock backward doesn't.
     plain = module.max_norm is None and not module.scale_grad_by_freq and not module.sparse
@@ -20,7 +21,7 @@ def suits(module: nn.Module, weight: Weight) -> bool:
 
 
 def forward(module: nn.Embedding, weight: Weight, backward: Backward, input: torch.Tensor) -> torch.Tensor:
-    if linear.may_go_direct(module.weight, weight, input):
+    if is_stock(F.embedding) and linear.may_go_direct(module.weight, weight, input):
         return _DirectEmbedding.apply(input, module.weight, module.padding_idx, weight, backward)
     return nn.Embedding.forward(module, input)
 

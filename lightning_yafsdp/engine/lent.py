@@ -37,6 +37,23 @@ class Lent(torch.Tensor):
     def grad(self, value: torch.Tensor | None) -> None:
         self.at_rest.grad = value
 
+    @property
+    def requires_grad(self) -> bool:
+        return super().requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        self.requires_grad_(value)
+
+    def requires_grad_(self, requires_grad: bool = True) -> "Lent":
+        self.at_rest.requires_grad_(requires_grad)
+        if not requires_grad:
+            self.detach_()
+        elif not self.requires_grad and not torch.is_inference_mode_enabled():
+            with torch.enable_grad():
+                _Thaw.apply([self], self.at_rest)
+        return self
+
     def register_hook(self, hook: Any) -> Any:
         return self.at_rest.register_hook(hook)
 
@@ -48,3 +65,15 @@ class Lent(torch.Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.__deepcopy__({}).__reduce_ex__(protocol)
+
+
+class _Thaw(torch.autograd.Function):
+    """Joins a tensor that was lent frozen to its parameter. In a list, so that it is not copied."""
+
+    @staticmethod
+    def forward(ctx: Any, lent: list[Lent], at_rest: torch.Tensor) -> Lent:
+        return lent[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:  # type: ignore[override]
+        return None, gradient

@@ -21,7 +21,7 @@ def suits(weight: Weight) -> bool:
 
 def forward(module: torch.nn.Linear, weight: Weight, backward: Backward, input: torch.Tensor) -> torch.Tensor:
     lent = module.weight
-    if may_go_direct(lent, weight, input):
+    if F.linear is private.stock_linear and may_go_direct(lent, weight, input):
         return _DirectLinear.apply(input, lent, module.bias, weight, backward)
     return F.linear(input, lent, module.bias)
 
@@ -37,6 +37,7 @@ def may_go_direct(lent: torch.Tensor, weight: Weight, x: torch.Tensor) -> bool:
         getattr(lent, "at_rest", None) is weight.param
         and lent.requires_grad
         and type(x) is torch.Tensor
+        and not torch.overrides.has_torch_function_unary(x)  # A mode may give the function another meaning.
         and x.layout == torch.strided
         and not x.is_nested
         and not torch.is_autocast_enabled(x.device.type)

@@ -1,5 +1,6 @@
 """Lend whole weights to a module for one call, and take them back."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,11 +12,13 @@ from torch import nn
 from lightning_yafsdp.engine import embedding, linear
 from lightning_yafsdp.engine.backward import Backward, Link
 from lightning_yafsdp.engine.buffers import WeightBuffers, Window
+from lightning_yafsdp.engine.detour import Detour
 from lightning_yafsdp.engine.lent import Lent
 from lightning_yafsdp.engine.lowering import Lowering
 from lightning_yafsdp.engine.private import convolve
 from lightning_yafsdp.engine.schedule import Schedule
 from lightning_yafsdp.engine.state import Weight
+from lightning_yafsdp.plan.layout import runs_stock_forward
 from lightning_yafsdp.tensor import private
 
 # Where a module holds a parameter: its table of parameters, and the key.
@@ -43,7 +46,7 @@ class Loan:
         self.weights = [weight for weight, ((table, key), *_) in places.items() if table.get(key) is weight.param]
         self.windows: dict[int, Window] = {}  # by storage
         self._placed: list[tuple[Weight, Window, torch.Tensor]] = []
-        self._rerouted: list[nn.Module] = []
+        self._detours: list[Detour] = []
         for weight in self.weights:
             weight.calls += 1
 
@@ -51,24 +54,16 @@ class Loan:
         """For eager code. `stock` are the Linear, Conv and Embedding modules. See Note [Lowered weights]."""
         self._place([weight for weight in self.weights if not weight.flat.is_lowered], Lent)
         for module, weight in stock:
-            if weight not in self.weights or "forward" in vars(module):
-                continue
-            if weight.flat.is_lowered:
-                vars(module)["forward"] = partial(self._lowered_forward, module, weight)
-            elif isinstance(module, nn.Linear) and linear.suits(weight):
-                vars(module)["forward"] = partial(linear.forward, module, weight, self._lender.backward)
-            elif embedding.suits(module, weight):
-                vars(module)["forward"] = partial(embedding.forward, module, weight, self._lender.backward)  # type: ignore[arg-type]
-            else:
-                continue
-            self._rerouted.append(module)
+            forward = self._faster_forward(module, weight)
+            if forward is not None and weight in self.weights and runs_stock_forward(module):
+                self._detours.append(Detour(module, forward))
 
     def lend_to_compiled(self) -> None:
         self._place(self.weights, torch.Tensor)
 
     def take_back(self) -> list[Window]:
-        for module in self._rerouted:
-            del vars(module)["forward"]
+        while self._detours:
+            self._detours.pop().end()
         for weight in self.weights:
             weight.calls -= 1
         for weight, window, tensor in self._placed:
@@ -83,6 +78,15 @@ class Loan:
         self.windows.clear()
         self._placed.clear()
         return windows
+
+    def _faster_forward(self, module: Any, weight: Weight) -> Callable[..., torch.Tensor] | None:
+        if weight.flat.is_lowered:
+            return partial(self._lowered_forward, module, weight)
+        if isinstance(module, nn.Linear) and linear.suits(weight):
+            return partial(linear.forward, module, weight, self._lender.backward)
+        if embedding.suits(module, weight):
+            return partial(embedding.forward, module, weight, self._lender.backward)
+        return None
 
     def _place(self, weights: list[Weight], cls: type) -> None:
         windows = [self._lender.buffers.window(weight) for weight in weights]

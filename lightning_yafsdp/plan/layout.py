@@ -1,7 +1,9 @@
 """Sort parameters into units and flat tensors, and give each its offset."""
 
+import functools
+import inspect
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -107,11 +109,17 @@ def make_plan(
     return Plan(units=(UnitPlan(name=RESIDENT, flats=rest, buffer=None), *units), shard_size=shard_size)
 
 
-def autocast_base(module: nn.Module) -> type[nn.Module] | None:
-    """The stock class whose forward the module runs, if autocast lowers that class's weight."""
-    return next(
-        (base for base in AUTOCAST_MODULES if isinstance(module, base) and type(module).forward is base.forward), None
-    )
+def runs_stock_forward(module: nn.Module) -> bool:
+    """Whether the code is torch's own. Libraries replace it on instances, in subclasses and on torch's classes."""
+    cls = type(module)
+    convolve = getattr(cls, "_conv_forward", None)
+    return "forward" not in vars(module) and is_stock(cls.forward) and (convolve is None or is_stock(convolve))
+
+
+@functools.cache
+def is_stock(function: Callable[..., object]) -> bool:
+    """Whether torch.nn defines it. Not by `__module__`, which a wrapper copies."""
+    return inspect.isfunction(function) and function.__globals__.get("__name__", "").startswith("torch.nn.")
 
 
 def _gather_dtype(
@@ -122,8 +130,9 @@ def _gather_dtype(
     # A sliver of the layer saves nothing, and is often a router, whose fp32 use would take the rest along.
     if param.numel() * 256 < layer_numel:
         return param.dtype
-    stock = all(autocast_base(m) and dict(m.named_parameters(recurse=False)).get("weight") is param for m in holders)
-    return autocast_dtype if stock else param.dtype
+    stock = all(isinstance(m, AUTOCAST_MODULES) and runs_stock_forward(m) for m in holders)
+    is_weight = all(dict(m.named_parameters(recurse=False)).get("weight") is param for m in holders)
+    return autocast_dtype if stock and is_weight else param.dtype
 
 
 def _flats(members: list[tuple[str, nn.Parameter, torch.dtype]], shard_size: int) -> tuple[FlatPlan, ...]:

@@ -22,6 +22,8 @@ detached_as: Callable[[type, torch.Tensor], torch.Tensor] = torch.Tensor._make_s
 # For subclasses: one that has no memory of its own, and one that leaves torch's functions alone.
 make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+# What `F.linear` is, unless a library has replaced it.
+stock_linear: Any = torch._C._nn.linear
 # The attribute that makes a tensor of any class count as a Parameter.
 IS_PARAMETER = "_is_param"
 # Nested containers.
