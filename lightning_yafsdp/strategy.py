@@ -22,6 +22,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_yafsdp.checkpoint import fill
+from lightning_yafsdp.checkpoint.makeup import Makeup, admit_new_parameters
 from lightning_yafsdp.checkpoint.tree import leaves
 from lightning_yafsdp.checkpointing import Checkpointing
 from lightning_yafsdp.comm.network import Network, temporary_team
@@ -96,6 +97,7 @@ class YaFSDPStrategy(MeetingStrategy):
         self._network: Network | None = None
         self._engine: Engine | None = None
         self._hooks: TrainerHooks | None = None
+        self._before_load: Makeup | None = None  # from a load until set-up
         self._buffers_are_due = False
         self._failure: Failure | None = None  # It lasts until the next run.
 
@@ -142,6 +144,7 @@ class YaFSDPStrategy(MeetingStrategy):
     def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
+        self._drop_outdated_engine()
         engine = self._engine or self._shard()
         engine.module_buffers.follow_rank_zero()
         self._buffers_are_due = trainer.state.fn == TrainerFn.FITTING
@@ -202,6 +205,15 @@ class YaFSDPStrategy(MeetingStrategy):
         self.model_to_device()
         return self._engine
 
+    @torch.inference_mode(False)
+    def _drop_outdated_engine(self) -> None:
+        """DDP takes the module only after the load, whose hooks may add or replace parameters."""
+        before, self._before_load = self._before_load, None
+        if before is not None and self.reduce_boolean_decision(before.has_changed(), all=False):
+            assert self.lightning_module is not None
+            admit_new_parameters(self.lightning_module)
+            self._close_engine(may_unshard=False)
+
     def _summarize(self, engine: Engine) -> None:
         recomputed = f"{engine.recomputed} layers"
         if engine.budget is not None:
@@ -230,6 +242,7 @@ class YaFSDPStrategy(MeetingStrategy):
 
     def _close_engine(self, *, may_unshard: bool) -> None:
         engine, hooks, self._engine, self._hooks = self._engine, self._hooks, None, None
+        self._before_load = None
         if hooks is not None:
             hooks.remove()
         if engine is not None:
@@ -344,6 +357,7 @@ class YaFSDPStrategy(MeetingStrategy):
         assert self.lightning_module is not None
         if self._network is not None and self._engine is None:
             self._shard(provided=checkpoint["state_dict"])
+            self._before_load = Makeup(self.lightning_module)
         self._checkpointing.load_model(self.lightning_module, checkpoint, strict)
 
     @override

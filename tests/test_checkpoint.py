@@ -19,6 +19,7 @@ from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.utils.data import DataLoader
 
+import small_runs
 from lightning_yafsdp import YaFSDPStrategy
 from lightning_yafsdp.checkpoint import disk, save, sources
 from lightning_yafsdp.checkpoint.reader import Reader
@@ -235,6 +236,46 @@ def test_hooks_may_reorder_reshape_wrap_and_edit_tensors(tmp_path):
     for saved in ours:
         assert_close((saved["extra"], list(saved["object"])), (ddps["extra"], list(ddps["object"])))
         assert type(saved["object"][0]) is nn.Parameter
+
+
+def test_parameters_that_a_load_adds_or_replaces_train_as_under_ddp(tmp_path):
+    class Assigning(small_runs.Model):
+        def load_state_dict(self, state, strict=True):
+            return super().load_state_dict(state, strict, assign=True)
+
+    def replace(module):
+        linears = [block.linear for block in module.blocks]
+        linears[0].weight = nn.Parameter(linears[0].weight.detach() * 2)
+        linears[1].weight = nn.Parameter(linears[1].weight.detach().t())
+        linears[2].bias = nn.Parameter(torch.full((small_runs.WIDTH,), rank() + 1.0))
+        linears[3].weight = linears[0].weight
+
+    def add(module):
+        module.blocks.append(small_runs.Block(small_runs.WIDTH))
+
+    def alias(module):
+        module.blocks[1].linear.weight = nn.Parameter(module.blocks[0].linear.weight.detach())
+
+    def resume(module, change, strategy=None):
+        def on_load_checkpoint(trainer, module, checkpoint):
+            checkpoint["optimizer_states"] = []
+            change(module)
+
+        changing = Callback()
+        changing.on_load_checkpoint = on_load_checkpoint
+        trainer = small_runs.make_trainer(2, strategy, max_epochs=2, callbacks=[changing])
+        trainer.fit(module, small_runs.batches(8), ckpt_path=tmp_path / "first")
+        assert {type(param) for param in module.parameters()} == {nn.Parameter}
+        return module.state_dict()
+
+    def work():
+        small_runs.make_trainer(2, callbacks=saving(tmp_path / "first")).fit(small_runs.Model(), small_runs.batches(8))
+        for kind, change in ((Assigning, id), (small_runs.Model, replace), (small_runs.Model, add)):
+            assert_close(resume(kind(), change), resume(kind(), change, "ddp"))
+        with pytest.raises(ValueError, match=r"blocks\.1\.linear\.weight share memory with the parameter blocks\.0"):
+            resume(small_runs.Model(), alias)
+
+    run_ranks(work, 2)
 
 
 def test_a_network_among_the_hyper_parameters_is_saved_whole(tmp_path):
