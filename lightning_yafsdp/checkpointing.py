@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from lightning.fabric.plugins import CheckpointIO, TorchCheckpointIO
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_yafsdp.checkpoint import places, restore, save
 from lightning_yafsdp.checkpoint.agree import begin
@@ -34,7 +33,7 @@ class Checkpointing:
         self, *, format: save.Format, asynchronous: bool, team: Callable[[str], AbstractContextManager[Team]]
     ) -> None:
         self._format = format
-        self._asynchronous = asynchronous
+        self.asynchronous = asynchronous
         self._team = team
         self._background = Background()
         self._opened: Opened | None = None
@@ -58,16 +57,24 @@ class Checkpointing:
                 return
             taken, place = save.snapshot(contents, self._format, team.rank), places.locate(path)
             # SLURM's handler requeues the job as soon as its save returns.
-            if self._asynchronous and team.lasting and "hpc_ckpt_" not in os.path.basename(path):
-                self._background.submit(partial(save.write, team, self._background.stage(taken), place))
+            if self.asynchronous and team.lasting and "hpc_ckpt_" not in os.path.basename(path):
+                self._background.submit(partial(save.write, team, self._background.stage(taken), place), place)
             else:
                 self._background.wait()
                 save.write(team, taken, place)
 
     def settle(self, trainer: Trainer) -> None:
         """After a save: wait for it, if what comes next relies on the file."""
-        if trainer.interrupted or trainer.received_sigterm or any(map(_looks_at_files, trainer.checkpoint_callbacks)):
-            self._background.wait()
+        if trainer.interrupted or trainer.received_sigterm:
+            self.wait()
+
+    def wait(self) -> None:
+        """Not a collective: wait for background saves, and raise if one has failed."""
+        self._background.wait()
+
+    def wait_for(self, path: str | Path) -> None:
+        """Not a collective: wait until the disk shows whether a checkpoint is at this path."""
+        self._background.wait_for(places.locate(path))
 
     def load(self, path: str | Path, weights_only: bool | None, custom_io: CheckpointIO | None) -> dict[str, Any]:
         self._release()
@@ -108,7 +115,8 @@ class Checkpointing:
         if custom_io is not None:
             custom_io.remove_checkpoint(path)
         elif self._background.busy or self._background.failed:
-            self._background.submit(partial(_remove_or_warn, places.locate(path)))
+            place = places.locate(path)
+            self._background.submit(partial(_remove_or_warn, place), place)
         else:
             places.remove(places.locate(path))
 
@@ -148,14 +156,6 @@ class Checkpointing:
             yield
         except (RuntimeError, ValueError) as error:
             raise RuntimeError(f"The checkpoint {self._loaded_from} does not fit {what}: {error}") from error
-
-
-def _looks_at_files(callback: object) -> bool:
-    """Whether it links to the new file, or finds a free name for the next by asking which exist."""
-    if not isinstance(callback, ModelCheckpoint):
-        return False
-    names_repeat = callback.filename is not None and "{" not in callback.filename and callback.save_top_k not in (0, 1)
-    return callback.save_last == "link" or names_repeat
 
 
 def _remove_or_warn(place: Path | str) -> None:

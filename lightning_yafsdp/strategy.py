@@ -148,9 +148,7 @@ class YaFSDPStrategy(MeetingStrategy):
         engine = self._engine or self._shard()
         engine.module_buffers.follow_rank_zero()
         self._buffers_are_due = trainer.state.fn == TrainerFn.FITTING
-        self._hooks = TrainerHooks(
-            trainer, engine, after_batch=self._checkpointing.poll, in_step=self._is_in_step, fail=self._fail
-        )
+        self._hooks = TrainerHooks(trainer, engine, self._checkpointing, in_step=self._is_in_step, fail=self._fail)
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
             _optimizers_to_device(self.optimizers, self.root_device)  # An earlier run left their state on the CPU.

@@ -13,6 +13,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins.precision import MixedPrecision, Precision
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from lightning_yafsdp.checkpointing import Checkpointing
 from lightning_yafsdp.comm.votes import Kind
 from lightning_yafsdp.engine.engine import Engine
 
@@ -47,15 +48,15 @@ class TrainerHooks:
         self,
         trainer: Trainer,
         engine: Engine,
+        checkpointing: Checkpointing,
         *,
-        after_batch: Callable[[], None],
         in_step: Callable[[], bool],
         fail: Callable[[BaseException, bool], None],
     ) -> None:
         """`in_step` is false once this rank has failed alone. `fail` is told of the exception that ends the loop, and
         whether all ranks agreed to stop."""
         self._trainer, self._engine = trainer, engine
-        self._after_batch, self._in_step, self._fail = after_batch, in_step, fail
+        self._checkpointing, self._in_step, self._fail = checkpointing, in_step, fail
         self._has_requeued = False
         self._undo = ExitStack()
         # Here the other ranks hear of an exception before any callback does, and under spawn, where none does.
@@ -63,6 +64,9 @@ class TrainerHooks:
         for callback in trainer.checkpoint_callbacks:
             if getattr(callback, "save_last", None) == "link":
                 self._wrap(callback, "_link_checkpoint", self._link_if_saved)
+            if checkpointing.asynchronous and hasattr(callback, "file_exists"):
+                self._wrap(callback, "file_exists", self._file_exists)
+        self._wrap(trainer.fit_loop, "on_run_end", self._end_training)
         epoch_loop, signals = trainer.fit_loop.epoch_loop, trainer._signal_connector
         # Ranks meet after each training batch, and learn there of signals. Lightning's own broadcast for that would
         # make the host wait for the device, and hide the rank from those that need it.
@@ -117,7 +121,20 @@ class TrainerHooks:
 
     def _link_if_saved(self, link: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if self._in_step():  # Else last.ckpt would leave a good checkpoint for one that was never written.
+            self._checkpointing.wait()
             link(*args, **kwargs)
+
+    def _file_exists(self, exists: Callable[..., bool], filepath: str | Path, *args: Any, **kwargs: Any) -> bool:
+        """ModelCheckpoint takes a name for free if no file has it yet."""
+        if self._in_step():
+            self._trainer.strategy.barrier()  # Here a rank hears of another's exception, but not while it waits.
+            self._checkpointing.wait_for(filepath)
+        return exists(filepath, *args, **kwargs)
+
+    def _end_training(self, on_train_end: Callable[[], None]) -> None:
+        self._engine.drain(Kind.MEETING, "ending the run")
+        self._checkpointing.wait()  # Those hooks often read the best checkpoint.
+        on_train_end()
 
     def _advance(self, advance: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         try:
@@ -126,7 +143,7 @@ class TrainerHooks:
             self._engine.end_training_batch(more_to_come=False)
             raise
         self._engine.end_training_batch(more_to_come=not self._trainer.fit_loop.epoch_loop.done)
-        self._after_batch()
+        self._checkpointing.poll()
         self.act_on_signals()
 
     def _end_evaluation(self, method: Callable[[], Any]) -> Any:

@@ -358,6 +358,13 @@ def test_background_saves_hold_their_step_and_outlast_the_file_they_replace(tmp_
         save.write = lambda *args: (threading.Event().wait(0.2), write(*args))
         fit(options={"async_checkpoint": True}, callbacks=[linking, linked])
 
+        repeating = ModelCheckpoint(tmp_path / "repeated", "{epoch}", "step", every_n_train_steps=1, save_top_k=3)
+        reading = Callback()
+        reading.on_train_end = lambda *_: tensors(repeating.best_model_path)
+        fit(options={"async_checkpoint": True}, callbacks=[repeating, reading])
+        steps = [tensors(tmp_path / "repeated" / f"epoch=0{version}.ckpt")[-1] for version in ("", "-v1", "-v2")]
+        assert steps == [1, 2, 3]
+
     run_ranks(work, 2)
     assert sorted(os.listdir(tmp_path / "kept")) == ["last.ckpt", "step=6.ckpt"]
     for name in ("step=2.ckpt", "step=4.ckpt", "step=6.ckpt"):

@@ -4,6 +4,7 @@ import itertools
 import threading
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -19,6 +20,7 @@ class Background:
 
     def __init__(self) -> None:
         self._threads: list[threading.Thread] = []
+        self._latest: dict[Path | str, threading.Thread] = {}  # the last job for each place
         self._error: BaseException | None = None
         self._buffer: torch.Tensor | None = None
         self._copies: list[torch.Tensor] = []
@@ -44,11 +46,13 @@ class Background:
         self.check()
         return replace(taken, pieces=self._copies, plain=[storage.to("cpu", copy=True) for storage in taken.plain])
 
-    def submit(self, job: Callable[[], None]) -> None:
+    def submit(self, job: Callable[[], None], place: Path | str) -> None:
         before = self._threads[-1] if self.busy else None
+        self._latest = {known: thread for known, thread in self._latest.items() if thread.is_alive()}
         # A daemon, so that a save whose peers are gone can't keep a failed process alive.
         thread = threading.Thread(target=self._run, args=(before, job), name="yafsdp-checkpoint", daemon=True)
         self._threads.append(thread)
+        self._latest[place] = thread
         thread.start()
 
     def check(self) -> None:
@@ -63,6 +67,11 @@ class Background:
         if self.busy:
             self._threads[-1].join(seconds)
         self.check()
+
+    def wait_for(self, place: Path | str) -> None:
+        """Until no job is left that writes or removes it."""
+        if place in self._latest:
+            self._latest[place].join()
 
     def _run(self, before: threading.Thread | None, job: Callable[[], None]) -> None:
         if before is not None:
