@@ -25,6 +25,7 @@ from lightning_yafsdp.checkpoint import fill
 from lightning_yafsdp.checkpoint.makeup import Makeup, admit_new_parameters
 from lightning_yafsdp.checkpoint.tree import leaves
 from lightning_yafsdp.checkpointing import Checkpointing
+from lightning_yafsdp.comm.errors import SEE_DOCS
 from lightning_yafsdp.comm.network import Network, temporary_team
 from lightning_yafsdp.comm.streams import Streams
 from lightning_yafsdp.comm.team import Team
@@ -329,6 +330,11 @@ class YaFSDPStrategy(MeetingStrategy):
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: _PATH, storage_options: Any = None) -> None:
         if not self._is_in_step():
             log.warning("%s is not saved: %s.", filepath, NOT_IN_STEP)
+        elif self._is_mid_operation():
+            raise RuntimeError(
+                f"Cannot save {filepath} in the middle of an optimizer's update or a collective, where a signal "
+                f"handler may run. Set a flag there, and save on all ranks in `on_train_batch_end`. {SEE_DOCS}"
+            )
         elif not dist.is_initialized() and not any(isinstance(leaf, Sharded) for _, leaf in leaves(checkpoint)):
             super().save_checkpoint(checkpoint, filepath, storage_options)  # as in the parent of spawned ranks
         else:
@@ -361,6 +367,10 @@ class YaFSDPStrategy(MeetingStrategy):
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         self._checkpointing.load_optimizers(self.optimizers, checkpoint)
+
+    def _is_mid_operation(self) -> bool:
+        engine = self._engine if self._failure is None else None
+        return engine is not None and (engine.updates.is_under_way or engine.network.is_mid_collective)
 
     def _custom_io(self) -> CheckpointIO | None:
         return self.checkpoint_io if self._users_checkpoint_io is not None else None

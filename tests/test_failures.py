@@ -287,6 +287,26 @@ def test_sigterm_gives_a_checkpoint_that_resumes(run, case):
     assert step_held_by(run.folder / "rescue.ckpt") == (3 if case["where"] == "validation" else 4)
 
 
+def save_as_a_signal_handler_would(folder, count):
+    def save():
+        with pytest.raises(RuntimeError, match=r"Set a flag there.*on_train_batch_end"):
+            trainer.save_checkpoint(folder / "torn.ckpt")
+
+    def save_in_a_collective():
+        with trainer.strategy._network.indivisible():
+            save()
+
+    trainer = make_trainer(count, callbacks=[At("update", save), At("batch end", save_in_a_collective)], max_steps=4)
+    trainer.fit(model := Model(), SameBatch())
+    return model.state_dict()
+
+
+@scenario(save_as_a_signal_handler_would, {"count": 2})
+def test_a_save_is_refused_in_an_update_or_a_collective(run, case):
+    torch.testing.assert_close(run.results(), [weights_after(4)] * 2)
+    assert not (run.folder / "torn.ckpt").exists()
+
+
 def requeue(folder, count, culprit, where):
     scontrol = folder / "scontrol"
     if rank() == 0:

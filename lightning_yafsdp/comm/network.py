@@ -46,6 +46,7 @@ class Network:
         self.rank = dist.get_rank()
         self.shard_rank = self.rank % groups.shard_size
         self._out_of_step = False
+        self.is_mid_collective = False
         self._owned: list[dist.ProcessGroup] = []
         everyone = [range(groups.world_size)]
         host = backend if backend == "fake" else "gloo"
@@ -120,8 +121,11 @@ class Network:
         if the user catches the exception, for they would pair up wrongly."""
         if self._out_of_step:
             raise RuntimeError(f"An earlier exception left this rank out of step with the others. {SEE_DOCS}")
-        self._out_of_step = True
-        yield
+        self._out_of_step = self.is_mid_collective = True
+        try:
+            yield
+        finally:
+            self.is_mid_collective = False
         self._out_of_step = False
 
     def close(self, *, failed: bool) -> None:

@@ -29,6 +29,7 @@ class Updates:
         self.completed = 0
         self.writes = 0  # to weights and optimizer state between updates, by the user's own code
         self.was_cut_short = False  # An exception left some weights updated and others not.
+        self.is_under_way = False  # Weights may be half updated, and optimizer state may be flat ranges.
         self.on_begin: Callable[[], None] = lambda: None
         self.on_end: Callable[[], None] = lambda: None
         self._handles: list[torch.utils.hooks.RemovableHandle] = []
@@ -101,6 +102,7 @@ class Updates:
         self._lender.buffers.keep_changes_of_escaped()
         self._gradients.average_across_groups()
         self._network.join(Wait.SHARD_SENT)
+        self.is_under_way = True
         self.on_begin()
         if elementwise:  # The rules will not see these writes.
             params = [param for group in optimizer.param_groups for param in group["params"] if param.grad is not None]
@@ -113,10 +115,11 @@ class Updates:
         self._stage_before, self._context.peers.stage = self._context.peers.stage, Stage.UPDATE
 
     def _end(self) -> None:
-        if self._stage_before is None:
-            return
         if self._unwrapped is not None:
             self._unwrapped.restore()
+        self.is_under_way = False
+        if self._stage_before is None:
+            return
         self._context.peers.stage, self._stage_before, self._unwrapped = self._stage_before, None, None
         self._context.note_write()
         self.on_end()
