@@ -14,7 +14,7 @@ import torch
 from lightning.fabric.plugins import CheckpointIO, TorchCheckpointIO
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_yafsdp.checkpoint import places, restore, save
+from lightning_yafsdp.checkpoint import disk, places, restore, save
 from lightning_yafsdp.checkpoint.agree import begin
 from lightning_yafsdp.checkpoint.background import Background
 from lightning_yafsdp.checkpoint.load import Opened
@@ -62,6 +62,21 @@ class Checkpointing:
             else:
                 self._background.wait()
                 save.write(team, taken, place)
+
+    def save_alone(self, checkpoint: dict[str, Any], path: str | Path) -> None:
+        """Not a collective: write whole tensors to a file, in a process without ranks."""
+        place = places.locate(path)
+        if not isinstance(place, Path):
+            places.check_no_folder_at(place)
+            TorchCheckpointIO().save_checkpoint(checkpoint, path)
+            return
+        draft = disk.prepare(place)
+        try:
+            with disk.synced(draft) as file:
+                torch.save(checkpoint, file)
+            disk.publish(draft, place)
+        finally:
+            disk.discard(draft)
 
     def settle(self, trainer: Trainer) -> None:
         """After a save: wait for it, if what comes next relies on the file."""

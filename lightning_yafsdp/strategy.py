@@ -336,7 +336,11 @@ class YaFSDPStrategy(MeetingStrategy):
                 f"handler may run. Set a flag there, and save on all ranks in `on_train_batch_end`. {SEE_DOCS}"
             )
         elif not dist.is_initialized() and not any(isinstance(leaf, Sharded) for _, leaf in leaves(checkpoint)):
-            super().save_checkpoint(checkpoint, filepath, storage_options)  # as in the parent of spawned ranks
+            # As in the parent of spawned ranks.
+            if self._custom_io() is not None or storage_options is not None:
+                super().save_checkpoint(checkpoint, filepath, storage_options)
+            elif self.is_global_zero:
+                self._checkpointing.save_alone(checkpoint, filepath)
         else:
             with self._guarded(f"saving {filepath}"):
                 self._checkpointing.save(checkpoint, filepath, storage_options, self._custom_io())

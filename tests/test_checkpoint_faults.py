@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from lightning_yafsdp import YaFSDPStrategy
 from lightning_yafsdp.checkpoint import disk
 from lightning_yafsdp.checkpointing import Checkpointing
 from ranks import run_ranks
@@ -104,6 +105,16 @@ def test_a_kill_at_any_call_leaves_one_whole_checkpoint_and_no_pile(tmp_path, fo
         assert loaded["state_dict"]["a"].tolist() == [loaded["step"]] * 9
         steps.append(loaded["step"])
     assert steps == sorted(steps) and steps.count(1) > 3 and steps.count(2) > 1
+
+
+def test_the_parent_of_spawned_ranks_replaces_a_folder_by_a_file(tmp_path):
+    path = tmp_path / "last.ckpt"
+    Checkpointing(format="distributed", asynchronous=False, team=alone).save({"step": 1}, path, None, None)
+    parent = YaFSDPStrategy(start_method="fork", checkpoint_format="distributed")
+    parent.save_checkpoint({"step": 2}, path)
+    with pytest.raises(TypeError, match="pickle"):
+        parent.save_checkpoint({"step": threading.Lock()}, path)
+    assert torch.load(path) == {"step": 2} and os.listdir(tmp_path) == ["last.ckpt"]
 
 
 def test_a_bad_checkpoint_is_refused_on_every_rank_before_any_weight_changes(tmp_path):

@@ -46,6 +46,12 @@ def exists(place: Path | str) -> bool:
     return bool(fs.exists(path))
 
 
+def check_no_folder_at(url: str) -> None:
+    """At a URL, a file cannot take a folder's place."""
+    if exists(inside(url, disk.METADATA)):
+        raise IsADirectoryError("a checkpoint folder is there. Remove it, or save under another name.")
+
+
 def create(place: Path | str, size: int) -> contextlib.AbstractContextManager[BinaryIO]:
     """A file that is durable by the end of the block. At a URL it appears only then, and only if all went well."""
     if isinstance(place, Path):

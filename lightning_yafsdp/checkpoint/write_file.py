@@ -45,8 +45,7 @@ def drafting(task: Task, target: Path) -> Iterator[Path]:
 
 
 def _create_at_url(url: str, size: int) -> contextlib.AbstractContextManager[BinaryIO]:
-    if places.exists(places.inside(url, disk.METADATA)):
-        raise IsADirectoryError("a checkpoint folder is there. Remove it, or save under another name.")
+    places.check_no_folder_at(url)
     return places.create(url, size)
 
 
