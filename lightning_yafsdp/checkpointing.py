@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -23,7 +24,7 @@ from lightning_yafsdp.comm.team import Team
 
 log = logging.getLogger(__name__)
 
-_GRACE = 5.0  # seconds that a failing run gives a background save to finish
+_GRACE = 5.0  # seconds that a failing run gives a background save in any case
 
 
 class Checkpointing:
@@ -38,6 +39,10 @@ class Checkpointing:
         self._background = Background()
         self._opened: Opened | None = None
         self._loaded_from = ""
+
+    @property
+    def is_busy(self) -> bool:
+        return self._background.busy
 
     def save(
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any, custom_io: CheckpointIO | None
@@ -146,11 +151,14 @@ class Checkpointing:
         self._close()
         background.wait()
 
-    def abandon(self) -> None:
-        """After an exception, maybe on this rank alone."""
+    def abandon(self, can_succeed: Callable[[], bool], timeout: float) -> None:
+        """After an exception, maybe on this rank alone: wait for background saves while there is hope for them."""
+        deadline = time.monotonic() + timeout
         background, self._background, self._opened = self._background, Background(), None
         try:
             background.wait(_GRACE)
+            while background.busy and can_succeed() and time.monotonic() < deadline:
+                background.wait(0.1)
         except Exception as error:  # Raising it would hide the exception that ends the run.
             log.error(error)
         if background.busy:

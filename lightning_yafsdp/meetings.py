@@ -11,6 +11,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_yafsdp.checkpointing import Checkpointing
 from lightning_yafsdp.comm.network import Network
 from lightning_yafsdp.comm.roll_call import roll_call
 from lightning_yafsdp.comm.votes import Kind
@@ -27,6 +28,7 @@ class MeetingStrategy(DDPStrategy):
     """The base of `YaFSDPStrategy`, which sets these attributes."""
 
     _options: Options
+    _checkpointing: Checkpointing
     _network: Network | None
     _engine: Engine | None
     _failure: Failure | None
@@ -77,6 +79,8 @@ class MeetingStrategy(DDPStrategy):
             watch = self._network.watch if self._network else None
             self._failure = Failure(watch, self._engine.updates if self._engine else None, step, orderly=orderly)
         if self._network is not None and not self._failure.is_orderly:
+            if self._checkpointing.is_busy:
+                self._network.pulse.start()
             self._network.watch.announce(error)
 
     def _is_in_step(self) -> bool:

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
@@ -149,7 +150,9 @@ class YaFSDPStrategy(MeetingStrategy):
         engine = self._engine or self._shard()
         engine.module_buffers.follow_rank_zero()
         self._buffers_are_due = trainer.state.fn == TrainerFn.FITTING
-        self._hooks = TrainerHooks(trainer, engine, self._checkpointing, in_step=self._is_in_step, fail=self._fail)
+        self._hooks = TrainerHooks(
+            trainer, engine, self._checkpointing, in_step=self._is_in_step, fail=self._end_loop_early
+        )
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
             _optimizers_to_device(self.optimizers, self.root_device)  # An earlier run left their state on the CPU.
@@ -234,10 +237,22 @@ class YaFSDPStrategy(MeetingStrategy):
                 self.barrier()  # A rank that closes its sockets may take unread data with it.
         failed = failure is not None and not failure.is_orderly
         if failed:
-            self._checkpointing.abandon()
+            self._abandon_saves(network)
             self._close_engine(may_unshard=False)
         self._network = None
         network.close(failed=failed)
+
+    def _end_loop_early(self, error: BaseException, orderly: bool) -> None:
+        self._fail(error, orderly)
+        if self._network is not None and self._options.start_method != "popen":  # Such ranks exit without teardown.
+            if self._checkpointing.is_busy:
+                self._network.pulse.start()
+            self._abandon_saves(self._network)
+
+    def _abandon_saves(self, network: Network) -> None:
+        # After Ctrl-C, Lightning ignores a second one.
+        patience = 0 if isinstance(sys.exception(), KeyboardInterrupt) else self._options.timeout.total_seconds()
+        self._checkpointing.abandon(network.pulse.all_are_alive, patience)
 
     def _close_engine(self, *, may_unshard: bool) -> None:
         engine, hooks, self._engine, self._hooks = self._engine, self._hooks, None, None

@@ -15,6 +15,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_yafsdp import YaFSDPStrategy
+from lightning_yafsdp.checkpoint import save
 from lightning_yafsdp.comm.collectives import DirectCollectives
 from ranks import rank
 from small_runs import PATIENCE, Model, SameBatch, Scenarios, Uneven, make_trainer, step_held_by, weights_after
@@ -224,6 +225,28 @@ def test_an_exception_ends_all_ranks_and_stays_visible(run, case):
 @scenario(raise_and_save, {"count": 2, "culprit": 1, "where": "fit end"})
 def test_an_exception_after_the_loop_does_not_wait_for_a_save(run, case):
     assert run.last_words()[1].strip() == "ArithmeticError: the first cause", run
+    assert run.seconds_since("mark") < PROMPTLY
+
+
+def raise_during_a_background_save(folder, count, culprit, act, seconds):
+    def slowly(*args):
+        time.sleep(seconds)
+        write(*args)
+
+    write, save.write = save.write, slowly
+    saving = ModelCheckpoint(folder, every_n_train_steps=2)
+    strategy = YaFSDPStrategy(async_checkpoint=True)
+    train(count, At("batch end", act, culprit), At("batch end", throw, 0), saving, strategy=strategy)
+
+
+@scenario(
+    raise_during_a_background_save,
+    {"count": 2, "culprit": 0, "act": throw, "seconds": 8},
+    {"count": 3, "culprit": 1, "act": freeze, "seconds": PATIENCE},
+)
+def test_a_background_save_outlasts_an_exception_if_all_ranks_live(run, case):
+    assert all("the first cause" in words for words in run.last_words()), run
+    assert [step_held_by(path) for path in run.folder.glob("*.ckpt")] == [2] * (case["act"] is throw), run
     assert run.seconds_since("mark") < PROMPTLY
 
 

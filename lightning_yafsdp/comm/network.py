@@ -13,6 +13,7 @@ from lightning_yafsdp.comm import cuda
 from lightning_yafsdp.comm.collectives import Collectives, DirectCollectives, NativeCollectives, as_bytes
 from lightning_yafsdp.comm.errors import SEE_DOCS
 from lightning_yafsdp.comm.lifeline import Lifeline
+from lightning_yafsdp.comm.pulse import Pulse
 from lightning_yafsdp.comm.roll_call import open_roll, roll_call
 from lightning_yafsdp.comm.streams import CollectiveError, Job, Streams, ThreadStreams, Wait
 from lightning_yafsdp.comm.team import Team
@@ -63,8 +64,10 @@ class Network:
         # The store may outlive a job that torchrun restarts, and still hold the reason why that job ended.
         run = "" if backend == "fake" else self.team.broadcast(uuid.uuid4().hex)
         self._lifeline = lifeline = Lifeline(voting)
+        store = store if backend == "fake" else store.clone()
+        self.pulse = Pulse(dist.PrefixStore(f"pulse/{run}", store), rank=self.rank, size=groups.world_size)
         self.watch = Watch(
-            dist.PrefixStore(f"watch/{run}", store if backend == "fake" else store.clone()),
+            dist.PrefixStore(f"watch/{run}", store),
             rank=self.rank,
             size=groups.world_size,
             timeout=timeout.total_seconds(),
@@ -129,6 +132,7 @@ class Network:
         self._out_of_step = False
 
     def close(self, *, failed: bool) -> None:
+        self.pulse.close()
         self.watch.close()
         if failed:
             with contextlib.suppress(ValueError):  # as below
@@ -140,6 +144,7 @@ class Network:
                 dist.destroy_process_group(group)
         # A group lets go of its threads and sockets with its last reference.
         del self._owned, self._scheduled, self._data, self._lifeline, self.team, self.votes, self.collectives
+        del self.pulse
 
     def _join(self, partition: list[range], backend: str) -> dist.ProcessGroup:
         options: dict[str, Any] = {"timeout": self.timeout}
