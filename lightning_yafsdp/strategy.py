@@ -151,7 +151,12 @@ class YaFSDPStrategy(MeetingStrategy):
         engine.module_buffers.follow_rank_zero()
         self._buffers_are_due = trainer.state.fn == TrainerFn.FITTING
         self._hooks = TrainerHooks(
-            trainer, engine, self._checkpointing, in_step=self._is_in_step, fail=self._end_loop_early
+            trainer,
+            engine,
+            self._checkpointing,
+            is_open=lambda: self._engine is engine,
+            in_step=self._is_in_step,
+            fail=self._end_loop_early,
         )
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)

@@ -50,6 +50,7 @@ class TrainerHooks:
         engine: Engine,
         checkpointing: Checkpointing,
         *,
+        is_open: Callable[[], bool],
         in_step: Callable[[], bool],
         fail: Callable[[BaseException, bool], None],
     ) -> None:
@@ -57,6 +58,7 @@ class TrainerHooks:
         whether all ranks agreed to stop."""
         self._trainer, self._engine = trainer, engine
         self._checkpointing, self._in_step, self._fail = checkpointing, in_step, fail
+        self._is_open = is_open  # False once a run that a hook started on this Trainer has closed the engine.
         self._has_requeued = False
         self._undo = ExitStack()
         # Here the other ranks hear of an exception before any callback does, and under spawn, where none does.
@@ -109,7 +111,10 @@ class TrainerHooks:
 
     def _run_stage(self, run: Callable[[], Any]) -> Any:
         try:
-            return run()
+            result = run()
+            if not self._trainer.predicting:  # As under DDP, it returns its results whatever the signal.
+                self._stop_if_terminated()
+            return result
         except BaseException as error:
             orderly = isinstance(error, SIGTERMException) and self._trainer.received_sigterm
             if orderly:
@@ -132,9 +137,18 @@ class TrainerHooks:
         return exists(filepath, *args, **kwargs)
 
     def _end_training(self, on_train_end: Callable[[], None]) -> None:
-        self._engine.drain(Kind.MEETING, "ending the run")
+        self._stop_if_terminated()
         self._checkpointing.wait()  # Those hooks often read the best checkpoint.
         on_train_end()
+
+    def _stop_if_terminated(self) -> None:
+        """After the last batch, no other vote would carry a signal."""
+        if not self._is_open():
+            return
+        self._engine.drain(Kind.MEETING, "ending the run")
+        self.act_on_signals()
+        if self._trainer.received_sigterm:
+            raise SIGTERMException
 
     def _advance(self, advance: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         try:

@@ -310,6 +310,20 @@ def test_sigterm_gives_a_checkpoint_that_resumes(run, case):
     assert step_held_by(run.folder / "rescue.ckpt") == (3 if case["where"] == "validation" else 4)
 
 
+def terminate_late(folder, count):
+    for hook in ("on_train_epoch_end", "on_train_end"):
+        late = Callback()
+        setattr(late, hook, lambda *_: rank() == 1 and signal.raise_signal(signal.SIGTERM))
+        with pytest.raises(SIGTERMException) as caught:
+            train(count, late, OnExceptionCheckpoint(folder, hook), steps=2)
+        assert caught.value.code == 143
+
+
+@scenario(terminate_late, {"count": 2})
+def test_sigterm_after_the_last_batch_still_ends_the_script(run, case):
+    assert run.results() and [step_held_by(path) for path in run.folder.glob("*.ckpt")] == [2, 2]
+
+
 def save_as_a_signal_handler_would(folder, count):
     def save():
         with pytest.raises(RuntimeError, match=r"Set a flag there.*on_train_batch_end"):
