@@ -120,7 +120,7 @@ class Checkpointing:
             if "state_dict" not in checkpoint:
                 raise ValueError("it has no 'state_dict', so Lightning did not write it.")
             restore.check_fit(module, checkpoint["state_dict"], strict)
-        restore.load_module(module, checkpoint["state_dict"], strict)
+            restore.load_module(module, checkpoint["state_dict"], strict)
 
     def load_optimizers(self, optimizers: Sequence[torch.optim.Optimizer], checkpoint: Mapping[str, Any]) -> None:
         for optimizer, saved in zip(optimizers, checkpoint["optimizer_states"], strict=False):

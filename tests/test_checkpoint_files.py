@@ -351,3 +351,15 @@ def test_an_idle_object_can_be_sent_to_a_spawned_rank(make, tmp_path):
 def test_checksums_combine_without_zlib_ng(cut):
     data = random.Random(0).randbytes(5000)
     assert combine_by_hand(zlib.crc32(data[:cut]), zlib.crc32(data[cut:]), len(data) - cut) == zlib.crc32(data)
+
+
+def test_a_modules_own_loading_code_runs_once(make, tmp_path):
+    class Doubling(torch.nn.Linear):
+        def load_state_dict(self, state, strict=True):
+            state["weight"] *= 2
+            return super().load_state_dict(state, strict=False)
+
+    checkpointing, module = make(), Doubling(2, 2)
+    checkpointing.save({"state_dict": {"weight": torch.ones(2, 2)}}, tmp_path / "a", None, None)
+    checkpointing.load_model(module, checkpointing.load(tmp_path / "a", None, None), True)
+    assert module.weight.tolist() == [[2, 2], [2, 2]]

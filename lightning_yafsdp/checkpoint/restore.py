@@ -15,10 +15,12 @@ from lightning_yafsdp.tensor.private import tree_map_only
 
 def check_fit(module: torch.nn.Module, state: Mapping[str, Any], strict: bool) -> None:
     """Raise what `load_state_dict` would, before it has changed the weights that do fit."""
+    if any(map(_has_own_loading_code, module.modules())):  # It may edit the checkpoint or the module, so it runs once.
+        return
     own = {key: getattr(value, "shape", None) for key, value in module.state_dict().items()}
     saved = {key: getattr(value, "shape", None) for key, value in state.items()}
     if own != saved:
-        # Only the module knows whether its hooks make up the difference, so rehearse.
+        # Only the module knows whether the difference matters, so rehearse.
         with _Copies(skip=True):
             module.load_state_dict(copy.copy(state), strict=strict)
 
@@ -31,6 +33,13 @@ def load_module(module: torch.nn.Module, state: Mapping[str, Any], strict: bool)
 def load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
     optimizer.load_state_dict(_cut_state(optimizer, saved))
     shard_state(optimizer)  # That of scalar parameters, and whatever the optimizer itself has made whole.
+
+
+def _has_own_loading_code(module: torch.nn.Module) -> bool:
+    methods = module.load_state_dict, module._load_from_state_dict, module.set_extra_state
+    packages = {str(getattr(method, "__module__", "")).partition(".")[0] for method in methods}
+    has_hooks = bool(module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
+    return has_hooks or not packages <= {"torch", "torchmetrics"}
 
 
 def _cut_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
