@@ -67,10 +67,10 @@ class YaFSDPStrategy(MeetingStrategy):
     def __init__(
         self,
         *,
-        layers: list[str | type[nn.Module]] | None = None,
+        layers: list[str | type[nn.Module]] | str | type[nn.Module] | None = None,
         zero_stage: Literal[2, 3] = 3,
         activation_checkpointing: int | Literal["all"] = 0,
-        memory_budget: int | str | None = None,
+        memory_budget: int | float | str | None = None,
         shard_size: int | Literal["node"] | None = None,
         checkpoint_format: Literal["file", "distributed"] = "file",
         async_checkpoint: bool = False,

@@ -103,3 +103,10 @@ def test_print_config_and_help_show_the_options(capsys):
 def test_a_wrong_option_is_named(capsys, wrong):
     error = output_of(capsys, BY_CLASS, f"--trainer.strategy.{wrong}").err
     assert wrong.partition("=")[0] in error.partition("error:")[2]
+
+
+def test_a_lone_layer_name_and_a_float_size_are_taken(capsys):
+    given = ["--trainer.strategy.layers=Block", "--trainer.strategy.memory_budget=7e10"]
+    printed = yaml.safe_load(output_of(capsys, BY_CLASS, *given, "--print_config").out)
+    options = YaFSDPStrategy(**printed["trainer"]["strategy"]["init_args"])._options
+    assert (options.layers, options.memory_budget) == (("Block",), 70 * 10**9)
