@@ -106,8 +106,7 @@ class Checkpointing:
             if custom_io is None and str(path).startswith(("http://", "https://")):
                 custom_io = TorchCheckpointIO()  # Web servers need not serve ranges. This downloads and caches.
             if custom_io is not None:
-                options = {} if weights_only is None else {"weights_only": weights_only}
-                return task.privately(partial(custom_io.load_checkpoint, path, **options))
+                return task.privately(partial(_load_by_plugin, custom_io, path, weights_only))
             self._opened = Opened(task, places.locate(path))
             try:
                 return self._opened.unpickle(weights_only)
@@ -179,6 +178,17 @@ class Checkpointing:
             yield
         except (RuntimeError, ValueError) as error:
             raise RuntimeError(f"The checkpoint {self._loaded_from} does not fit {what}: {error}") from error
+
+
+def _load_by_plugin(io: CheckpointIO, path: str | Path, weights_only: bool | None) -> dict[str, Any]:
+    options: dict[str, Any] = {} if weights_only is None else {"weights_only": weights_only}
+    try:
+        return io.load_checkpoint(path, **options)
+    except IsADirectoryError as error:
+        raise IsADirectoryError(
+            f"it is a folder, which {type(io).__name__} cannot read. Load it without that plugin, or convert it with "
+            f"`python -m torch.distributed.checkpoint.format_utils dcp_to_torch {path} converted.ckpt`."
+        ) from error
 
 
 def _remove_or_warn(place: Path | str) -> None:

@@ -21,6 +21,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from lightning.pytorch.plugins import TorchCheckpointIO
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save, torch_save_to_dcp
 
 from lightning_yafsdp.checkpoint import disk
@@ -363,3 +364,9 @@ def test_a_modules_own_loading_code_runs_once(make, tmp_path):
     checkpointing.save({"state_dict": {"weight": torch.ones(2, 2)}}, tmp_path / "a", None, None)
     checkpointing.load_model(module, checkpointing.load(tmp_path / "a", None, None), True)
     assert module.weight.tolist() == [[2, 2], [2, 2]]
+
+
+def test_a_plugin_that_is_given_a_folder_names_the_way_out(make, tmp_path):
+    make("distributed").save({"step": 1}, tmp_path / "a", None, None)
+    with pytest.raises(IsADirectoryError, match="without that plugin, or convert it"):
+        make().load(tmp_path / "a", None, TorchCheckpointIO())
