@@ -1,8 +1,11 @@
 """Idioms that slip past the fast paths, or past what torch lets a tensor subclass see."""
 
 import copy
+from unittest import mock
 
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
 from torch.func import functional_call
 
@@ -122,6 +125,169 @@ class BatchSkippedAfterANaN(Lit):
     def on_before_optimizer_step(self, optimizer):
         if not see(all(bool(param.grad.isfinite().all()) for param in self.parameters())):
             optimizer.zero_grad()
+
+
+class RunAgain(torch.autograd.Function):
+    """Checkpointing by hand, as diffusion models and ODE solvers do it."""
+
+    @staticmethod
+    def forward(ctx, function, x, *params):
+        ctx.function, ctx.kept, ctx.autocast = function, params[::2], torch.is_autocast_enabled("cpu")
+        ctx.save_for_backward(x, *params[1::2])
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, *saved = ctx.saved_tensors
+        params = [None] * (len(ctx.kept) + len(saved))
+        params[::2], params[1::2] = ctx.kept, saved
+        with torch.enable_grad(), torch.autocast("cpu", enabled=ctx.autocast):
+            y = ctx.function(x := x.detach().requires_grad_())
+        return None, *torch.autograd.grad(y, [x, *params], gradient, allow_unused=True)
+
+
+@case
+@case(variant="mixed", trainer=MIXED, tolerance=2e-3)
+class CheckpointingByHand(Lit):
+    class block(Block):
+        def forward(self, x):
+            return RunAgain.apply(super().forward, x, *self.parameters())
+
+
+def halved(linear, x):
+    return F.linear(x, linear.weight / 2, linear.bias)
+
+
+@case
+@case(variant="mixed", trainer=MIXED, tolerance=2e-3)
+class ForwardReplacedDuringTheRun(Lit):
+    class block(Block):
+        def forward(self, x):
+            if not hasattr(self, "twin"):
+                self.twin = [copy.deepcopy(self.down).requires_grad_(False)]
+                inner = self.down.forward
+                self.down.forward = lambda x: inner(x) / 2 + self.twin[0](x)
+            return super().forward(x)
+
+    def on_train_start(self):
+        self.blocks[1].up.__class__ = type("Halved", (nn.Linear,), {"forward": halved})
+
+
+@case
+def torchs_own_code_replaced(run):
+    linear = F.linear
+
+    class Mode(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return squashed(*args) if function is linear else function(*args, **kwargs or {})
+
+    class UnderAMode(Lit):
+        def loss(self, tokens):
+            with Mode():
+                return super().loss(tokens)
+
+    def squashed(x, weight, bias):
+        return linear(x, (3 * weight).tanh(), bias)
+
+    for patch in (mock.patch.object(nn.Linear, "forward", halved), mock.patch.object(F, "linear", squashed)):
+        with patch:
+            run.fit(Lit(), batches(2))
+    run.fit(UnderAMode(), batches(2))
+
+
+@case(trainer=MIXED, tolerance=2e-3)
+class ConvolutionThatStandardizesItsWeight(Lit):
+    class block(nn.Conv1d):
+        def __init__(self):
+            super().__init__(6, 6, 3, padding=1)
+
+        def _conv_forward(self, x, weight, bias):
+            see(str(weight.dtype))
+            return super()._conv_forward(x, weight / weight.std() / 5, bias)
+
+
+@case
+@case(variant="mixed", trainer=MIXED, tolerance=2e-2)
+class LayerFreezesThawsAndRegistersItsWeights(Lit):
+    class block(Block):
+        def forward(self, x):
+            self.up.bias = self.up.bias.to(x.device)
+            self.alias = self.norm.weight
+            self.requires_grad_(False)
+            x = super().forward(x)
+            for param in self.parameters():
+                param.requires_grad = True
+            return super().forward(x) * self.alias
+
+
+@case
+class CacheKeyedByVersion(Lit):
+    class block(Block):
+        key = None
+
+        def forward(self, x):
+            if self.key != self.down.weight._version:
+                self.key, self.scale = self.down.weight._version, self.down.weight.detach().norm()
+            return super().forward(x) / self.scale
+
+
+@case
+class WritesThatCountNoVersion(Lit):
+    class block(Block):
+        def forward(self, x):
+            if rank() == 0:
+                self.down.weight.data[0] = x.mean()
+            dist.broadcast(self.down.weight.data, 0)
+            self.up.weight.data.numpy()[:3] *= 0.5
+            return super().forward(x)
+
+
+@case
+class BinarizedWithTheOldDataKept(Lit):
+    class block(Block):
+        def forward(self, x):
+            self.exact = self.up.weight.data
+            self.up.weight.data = self.exact.sign() / 10
+            return super().forward(x)
+
+    def on_before_optimizer_step(self, optimizer):
+        for block in self.blocks:
+            block.up.weight.data = block.exact
+
+
+@case
+class PrunedByAHookThatHoldsTheParameter(Lit):
+    def build(self):
+        for block in self.blocks:
+
+            def prune(*_, weight=block.up.weight):
+                weight.data.tril_()
+
+            block.register_forward_pre_hook(prune)
+
+
+@case
+class WeightsMeetABatchInAHook(Lit):
+    @torch.no_grad()
+    def on_train_batch_end(self, outputs, tokens, index):
+        see(self.head.weight * self.embed(tokens).std())
+        if rank() == 0:  # as for a picture of filters
+            picture = self.blocks[0].up.weight.detach().clone()
+            picture -= picture.min()
+            see(picture.div_(picture.max()))
+
+
+@case
+def copies_made_in_the_run_are_put_to_use_after_it(run):
+    class Module(Lit):
+        def on_train_start(self):
+            self.first = [param.data.clone() for param in self.parameters()]
+            self.head.anchor = nn.Parameter(self.head.weight.detach().clone(), requires_grad=False)
+
+    run.fit(module := Module())
+    for param, first in zip(module.parameters(), module.first, strict=False):
+        param.data = first
+    see([type(module.head.anchor).__name__, module(torch.arange(6)[None])])
 
 
 def compiled_block_writes_only_in_training(run):

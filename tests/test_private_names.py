@@ -55,6 +55,14 @@ def test_autograd_tells_which_backward_runs_and_drops_the_callback_of_a_failed_o
     assert loss.ending() is None and not private.in_backward()
 
 
+def test_the_inputs_of_a_backward_pass_can_be_replaced():
+    x, other = torch.ones((), requires_grad=True), torch.ones((), requires_grad=True)
+    with private.mapping_backward_inputs(lambda _: x):
+        assert torch.autograd.grad(3 * x, other) == (3,)
+        (2 * x).backward(inputs=[other])
+    assert x.grad == 2 and other.grad is None
+
+
 def test_enclosing_hooks_and_transforms_are_visible():
     assert private.enclosing_saved_tensor_hooks() is None and not private.in_function_transform()
     with torch.autograd.graph.saved_tensors_hooks(abs, id):

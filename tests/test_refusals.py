@@ -1,6 +1,7 @@
 """What cannot be done is refused by name, and what is slow says so once."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -40,6 +41,44 @@ def read_a_copy_alone(weight):
     weight.data.mul_(1)
     if rank() == 0:
         copy.tolist()
+
+
+class SendsParameters(optim.SGD):
+    def step(self, closure):
+        closure()
+        torch.distributed.broadcast(self.param_groups[0]["params"][0].data, 0)
+
+
+def read_in_a_thread(weight):
+    with ThreadPoolExecutor() as pool:
+        pool.submit(weight.tolist).result()
+
+
+def clear_on_one_rank(module):
+    def again():
+        if rank() == 0:
+            module.zero_grad()
+        module.loss(torch.arange(6)[None]).backward()
+
+    module.on_after_backward = again
+
+
+def replace_data_before_backward(module):
+    def replace(_):
+        module.blocks[1].up.weight.data = module.blocks[1].up.weight.data / 2
+
+    module.on_before_backward = replace
+
+
+def replace_data_inside_the_call(module):
+    def replace(linear, *_):
+        linear.weight.data = linear.weight.data / 2
+
+    module.blocks[1].up.register_forward_hook(replace)
+
+
+def export_a_block(module):
+    module.on_train_start = lambda: torch.export.export(module.blocks[1], (torch.ones(WIDTH),))
 
 
 # What spoils the module, and the message.
@@ -82,6 +121,20 @@ REFUSALS = {
         r"Adam8bit works on the raw memory.*AdamW",
     ),
     "optimizer that takes pointers": (optimized_by(RawPointers), r"raw pointer to embed\.weight.*AdamW"),
+    "optimizer that shares out whole parameters": (optimized_by(SendsParameters), r"sends embed\.weight.*Muon"),
+    "views kept in a list": (
+        lambda module: setattr(module, "live", list(module.head.state_dict().values())),
+        r"live\[0\] shares memory with the parameter head\.weight",
+    ),
+    "plain tensor given sharded data": (
+        before_the_first_batch(lambda weight: setattr(torch.ones(1), "data", weight.data)),
+        r"sharded like blocks\.1\.up\.weight.*copy_",
+    ),
+    "read in a thread": (before_the_first_batch(read_in_a_thread), r"Another thread.*blocks\.1\.up\.weight.*deepcopy"),
+    "gradients cleared on one rank": (clear_on_one_rank, r"cleared on some ranks only.*on all ranks"),
+    "data replaced before backward": (replace_data_before_backward, r"blocks\.1\.up\.weight\.data was replaced"),
+    "data replaced after its use": (replace_data_inside_the_call, r"blocks\.1\.up\.weight\.data was replaced"),
+    "export": (export_a_block, r"blocks\.1 is sharded.*exported.*deepcopy"),
     "new shape": (
         before_the_first_batch(lambda weight: setattr(weight, "data", torch.ones(2))),
         r"blocks\.1\.up\.weight is sharded, so its shape.*before the run",

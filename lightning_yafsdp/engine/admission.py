@@ -1,7 +1,8 @@
-"""Refuse what cannot be sharded, before any weight is touched."""
+"""Refuse what cannot be sharded, before any weight is touched, and what cannot be done once it is."""
 
 import hashlib
 from collections import defaultdict
+from collections.abc import Iterator
 from itertools import zip_longest
 
 import torch
@@ -13,6 +14,7 @@ from lightning_yafsdp.engine.private import ignored_by_ddp
 from lightning_yafsdp.tensor import Sharded
 from lightning_yafsdp.tensor.private import storage_id
 
+_LONGEST = 1 << 14
 _OWN_BEHAVIOUR = ("__torch_function__", "__torch_dispatch__", "to", "cuda")
 _LEAVE_WHOLE = (
     "If it is frozen, you can leave it whole on every rank, by naming it in the LightningModule's "
@@ -66,12 +68,29 @@ def check_parameters(module: nn.Module) -> None:
         _check_apart(name, param, claims)
         claims[storage_id(param)].append((name, param))
     for prefix, inner in module.named_modules():
-        for key, value in [*vars(inner).items(), *inner.named_buffers(recurse=False)]:
-            is_renewed = hasattr(inner, f"{key}_orig")  # by a hook before each call, as `spectral_norm`'s weight is
-            if type(value) is torch.Tensor and _is_plain(value) and not is_renewed:
+        for key, value in _attributes(inner):
+            if type(value) is torch.Tensor and _is_plain(value):
                 _check_apart(f"{prefix}.{key}".lstrip("."), value, claims)
         if isinstance(inner, torch.jit.ScriptModule):
             _check_scripted([name for name, _ in inner.named_parameters(prefix) if name not in ignored])
+
+
+def check_not_traced(name: str) -> None:
+    if torch.jit.is_tracing() or torch.compiler.is_exporting():
+        raise RuntimeError(
+            f"{name} is sharded during the run, so it cannot be traced or exported, as ONNX and a logger's `log_graph` "
+            "do. Do that after the run, or to a `copy.deepcopy` of the module, which is whole."
+        )
+
+
+def _attributes(module: nn.Module) -> Iterator[tuple[str, object]]:
+    """With the items of short lists and dictionaries."""
+    for key, value in [*vars(module).items(), *module.named_buffers(recurse=False)]:
+        if not hasattr(module, f"{key}_orig"):  # Else a hook renews it before each call, as `spectral_norm`'s does.
+            yield key, value
+        if isinstance(value, list | tuple | dict) and not key.startswith("_") and len(value) <= _LONGEST:
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            yield from ((f"{key}[{place!r}]", item) for place, item in items)
 
 
 def _check_scripted(names: list[str]) -> None:

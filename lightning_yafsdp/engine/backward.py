@@ -155,9 +155,9 @@ class Link(torch.autograd.Function):
     """Joins weights that were lent to a call to their parameters at rest."""
 
     @staticmethod
-    def forward(ctx: Any, backward: Backward, weights: list[Weight], lent: list[torch.Tensor], *_: Sharded) -> Any:
+    def forward(ctx: Any, backward: Backward, weights: list[Weight], lent: list[torch.Tensor], *params: Any) -> Any:
         ctx.set_materialize_grads(False)
-        ctx.engine, ctx.weights = backward, weights
+        ctx.engine, ctx.weights, ctx.lent_from = backward, weights, params
         return tuple(lent)
 
     @staticmethod

@@ -50,7 +50,7 @@ class Window:
             tensor = detached_as(cls, self.tensor)
             tensor.__dict__ = self.weight.param.__dict__
         if cls is Lent:
-            tensor.at_rest = self.weight.param  # type: ignore[attr-defined]
+            tensor.at_rest, tensor.aliases = self.weight.param, ()  # type: ignore[attr-defined]
         return tensor
 
     def overwrite(self, values: torch.Tensor) -> None:
@@ -58,9 +58,9 @@ class Window:
         self.tensor.data.copy_(values)
         self.version = -1
 
-    def keep_changes(self) -> None:
-        """Copy to the shard what the model wrote to the weight."""
-        if version(self.tensor) != self.version:
+    def keep_changes(self, *, uncounted: bool = False) -> None:
+        """Copy to the shard what the model wrote to the weight. `uncounted` if the version may not show it."""
+        if uncounted or version(self.tensor) != self.version:
             self.version = version(self.tensor)
             piece = self.weight.param.piece
             values = piece.cut(self.tensor)

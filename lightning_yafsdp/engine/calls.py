@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_yafsdp.engine import admission
 from lightning_yafsdp.engine.loan import Lender, Loan, Place
 from lightning_yafsdp.engine.private import (
     CallWrap,
@@ -48,6 +49,7 @@ class LayerCalls:
         self.wrap = CallWrap(layer.module, self._enter)
 
     def _enter(self, *args: Any, **kwargs: Any) -> Any:
+        admission.check_not_traced(self.layer.name)
         if private.in_function_transform():  # The parameters at rest serve it, slowly.
             return self.wrap.eager(*args, **kwargs)
         call = partial(self._call, private.current_compiler())

@@ -32,6 +32,7 @@ from lightning_yafsdp.plan.layers import find_layers
 from lightning_yafsdp.plan.layout import make_plan
 from lightning_yafsdp.tensor import Sharded
 from lightning_yafsdp.tensor.after_run import PeersAfterRun
+from lightning_yafsdp.tensor.assignment import guard_data_assignment
 from lightning_yafsdp.tensor.piece import Context, Stage
 from lightning_yafsdp.tensor.private import hide_from_compiler
 
@@ -60,6 +61,7 @@ class Engine:
         )
         self.kept = len(self.plan.units) - 1 if settings.keep_all else 0
         hide_from_compiler()
+        guard_data_assignment()
 
         self._after_run = PeersAfterRun(network.device, network.timeout.total_seconds())
         self.was_built_whole = all(
@@ -146,7 +148,7 @@ class Engine:
         if unshard:
             with torch.inference_mode(False):
                 self.module_buffers.make_whole()
-                sharding.unshard(self.shards, self.network)
+                sharding.unshard(self._module, self.shards, self.network)
         for module in self._module.modules():
             if isinstance(module, nn.RNNBase):
                 forget_lent_weights(module)

@@ -1,5 +1,6 @@
 """The memory that whole, local gradients are written to, and their reduces."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -101,6 +102,11 @@ class GradientBuffers:
         """A mean leaves alone what was averaged before, so this may follow any number of accumulated batches."""
         for flat in list(self._unaveraged):
             self._average(flat)
+
+    def history(self, weights: Iterable[Weight]) -> int:
+        """A digest of how many backward passes each gradient sums. It is the same on all ranks that cleared alike."""
+        held = (weight for weight in weights if weight.param.grad is not None and weight.flat in self.shards)
+        return hash(tuple((weight.index, self.shards[weight.flat].passes(weight)) for weight in held))
 
     def discard(self) -> None:
         """Forget the gradients of a backward pass that failed."""

@@ -18,6 +18,7 @@ class _Range:
     local: torch.Tensor
     valid: bool = False  # it holds a gradient that the next reduce must add to
     shown: bool = False  # `param.grad` was set to it, and was still so at the last look
+    passes: int = 0  # the reduces that it holds the sum of
     piece: "weakref.ref[Piece] | None" = None
 
 
@@ -44,8 +45,11 @@ class GradientShard:
             if accumulate and not range_.valid:
                 self._wait()
                 range_.local.zero_()
-            range_.valid = True
+            range_.valid, range_.passes = True, range_.passes + 1 if range_.valid else 1
         return accumulate
+
+    def passes(self, weight: Weight) -> int:
+        return self._ranges[weight].passes
 
     def show(self, used: int) -> list[Weight]:
         """After backward. `used` has a bit for each weight that some rank had a gradient for; the others keep None."""
@@ -65,6 +69,7 @@ class GradientShard:
             return
         if range_.shown:
             range_.valid = range_.shown = False
+            range_.passes = 0
         if range_.piece is not None and (kept := range_.piece()) is not None and kept.local is range_.local:
             self._wait()
             kept.local = kept.local.clone()  # The user still holds an old gradient.

@@ -1,33 +1,43 @@
 """What a module holds in place of a parameter while it is called."""
 
+import weakref
 from typing import Any
 
 import torch
 from torch import nn
 
-from lightning_yafsdp.tensor import Sharded, private
-
-
-def assign_data(plain: torch.Tensor, value: torch.Tensor) -> None:
-    torch.Tensor.data.__set__(plain, value.whole() if isinstance(value, Sharded) else value)  # type: ignore[attr-defined]
+from lightning_yafsdp.tensor import private
+from lightning_yafsdp.tensor.assignment import assign_data
 
 
 class Lent(torch.Tensor):
     """A plain tensor to every operator. Writes through `.data` count as changes, so that they reach the shard, and what
     must outlast the call goes to the parameter."""
 
-    __slots__ = ("at_rest",)  # Its `__dict__` is the parameter's.
+    __slots__ = ("aliases", "at_rest")  # Its `__dict__` is the parameter's.
     at_rest: torch.Tensor
+    # What `.data` has handed out. Collectives and NumPy write to those without counting a version.
+    aliases: tuple["weakref.ref[torch.Tensor]", ...]
+
+    # As for a parameter, so that modules accept it as one. Autograd itself sees the link.
+    grad_fn, is_leaf = None, True
 
     __torch_function__ = private.no_torch_function  # type: ignore[assignment]
 
     @property
     def data(self) -> torch.Tensor:
-        return self.detach()
+        alias = self.detach()
+        self.aliases += (weakref.ref(alias),)
+        return alias
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
+        old = private.storage_id(self)
         assign_data(self, value)
+        # The buffer is going to get the new values, and aliases must keep the old ones.
+        for alias in (reference() for reference in self.aliases):
+            if alias is not None and private.storage_id(alias) == old != private.storage_id(self):
+                alias.data = alias.clone()
 
     @property
     def grad(self) -> torch.Tensor | None:
@@ -67,11 +77,20 @@ class Lent(torch.Tensor):
         return self.__deepcopy__({}).__reduce_ex__(protocol)
 
 
+def parameter_behind(tensor: Any) -> Any:
+    """The parameter that a lent tensor stands for, also once autograd has saved and rebuilt it. Else the argument."""
+    if isinstance(tensor, Lent):
+        return tensor.at_rest
+    params = getattr(getattr(tensor, "grad_fn", None), "lent_from", None)
+    return tensor if params is None else params[tensor.output_nr]
+
+
 class _Thaw(torch.autograd.Function):
     """Joins a tensor that was lent frozen to its parameter. In a list, so that it is not copied."""
 
     @staticmethod
     def forward(ctx: Any, lent: list[Lent], at_rest: torch.Tensor) -> Lent:
+        ctx.lent_from = (at_rest,)
         return lent[0]
 
     @staticmethod

@@ -66,13 +66,15 @@ class Loan:
             self._detours.pop().end()
         for weight in self.weights:
             weight.calls -= 1
+            weight.lent_memory = None
         for weight, window, tensor in self._placed:
             for table, key in self._places[weight]:
                 if table.get(key) is tensor:
                     table[key] = weight.param
             if private.storage_id(tensor) != window.storage_id:  # The module assigned to `.data`.
+                weight.replacements += 1
                 window.overwrite(tensor.detach())
-            window.keep_changes()
+            window.keep_changes(uncounted=type(tensor) is Lent and bool(tensor.aliases))
         # The graph holds `windows` through its hooks, and must not hold the buffers.
         windows = list(self.windows.values())
         self.windows.clear()
@@ -92,6 +94,7 @@ class Loan:
         windows = [self._lender.buffers.window(weight) for weight in weights]
         for window, tensor in zip(windows, self._view(windows, cls), strict=True):
             self._placed.append((window.weight, window, tensor))
+            window.weight.lent_memory = window.tensor
             for table, key in self._places[window.weight]:
                 if table.get(key) is window.weight.param:
                     table[key] = tensor

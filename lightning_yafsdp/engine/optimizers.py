@@ -44,7 +44,7 @@ def is_elementwise(optimizer: Optimizer) -> bool:
 def shard_state(optimizer: Optimizer) -> None:
     """Split like its parameter any state that has the parameter's shape: loaded, or made before sharding."""
     for param, entries in optimizer.state.items():
-        if isinstance(param, Sharded):
+        if isinstance(param, Sharded) and isinstance(entries, dict):
             for key, value in entries.items():
                 entries[key] = _fitted(key, value, param)
 

@@ -1,4 +1,4 @@
-"""Two calls of torch's that no tensor or module gets to see, and so are wrapped while a run lasts."""
+"""Calls of torch's that no tensor or module gets to see, and so are wrapped while a run lasts."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,12 +8,23 @@ import torch
 from torch import nn
 
 from lightning_yafsdp.engine import saved
-from lightning_yafsdp.engine.lent import assign_data
+from lightning_yafsdp.engine.lent import Lent, parameter_behind
 from lightning_yafsdp.tensor import private
 
 
 @contextmanager
 def patched_torch() -> Iterator[None]:
+    with (
+        _allowing_function_transforms(),
+        # Hand-written checkpointing keeps `self.parameters()`, runs the layer again later, and differentiates by those.
+        private.mapping_backward_inputs(parameter_behind),
+        nn.modules.module.register_module_parameter_registration_hook(_registering_the_parameter),
+    ):
+        yield
+
+
+@contextmanager
+def _allowing_function_transforms() -> Iterator[None]:
     graph: Any = torch.autograd.graph
     disable = graph.disable_saved_tensors_hooks
 
@@ -31,11 +42,12 @@ def patched_torch() -> Iterator[None]:
                 private.push_saved_tensor_hooks(*hooks)
 
     graph.disable_saved_tensors_hooks = disable_beneath_ours
-    # `copy.data = param.data` would give a plain parameter the memory of a sharded tensor, which has none.
-    nn.Parameter.data = property(torch.Tensor.data.__get__, assign_data)  # type: ignore[attr-defined, assignment]
     try:
         yield
     finally:
         graph.disable_saved_tensors_hooks = disable
-        if "data" in vars(nn.Parameter):
-            del nn.Parameter.data
+
+
+def _registering_the_parameter(module: nn.Module, key: str, value: Any) -> Any:
+    """A lent tensor is taken back only from where it was put."""
+    return value.at_rest if isinstance(value, Lent) and private.parameter_table(module).get(key) is not value else None

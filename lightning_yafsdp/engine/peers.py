@@ -1,6 +1,7 @@
 """The slow path: reads and writes of sharded tensors outside their layer's call, each agreed on in a vote."""
 
 import sys
+import threading
 import zlib
 from collections.abc import Callable, Sequence
 from types import CodeType
@@ -12,13 +13,13 @@ from lightning_yafsdp.comm.errors import is_library
 from lightning_yafsdp.comm.network import Network
 from lightning_yafsdp.comm.streams import Wait
 from lightning_yafsdp.comm.votes import Kind
-from lightning_yafsdp.engine import notices
+from lightning_yafsdp.engine import admission, notices
 from lightning_yafsdp.engine.gradient_buffers import GradientBuffers
 from lightning_yafsdp.engine.loan import Lender
 from lightning_yafsdp.engine.schedule import Phase
 from lightning_yafsdp.engine.state import Shards, Weight
 from lightning_yafsdp.engine.updates import Updates
-from lightning_yafsdp.tensor import Sharded, reductions
+from lightning_yafsdp.tensor import Sharded, private, reductions
 from lightning_yafsdp.tensor.piece import Peers, Piece, Reduction, Stage
 
 # How all ranks know a tensor: a weight's index, then nothing, "grad", or an optimizer's index and a key of its state.
@@ -42,11 +43,14 @@ class PeersInRun(Peers):
         self._schedule = lender.schedule
         self._schedule.services |= {"fetch": self._fetch_named, "summarize": self._summarize_named}
         self._last_write: tuple[int, CodeType | None] | None = None
+        self._outdated: dict[Weight, torch.Tensor] = {}  # written to while they are lent
+        self._thread = threading.current_thread()
 
     def is_named(self, piece: Piece) -> bool:
         return self._name(piece) is not None
 
     def gather(self, piece: Piece, *, optional: bool) -> torch.Tensor | None:
+        self._check_caller(piece)
         in_model = self._lender.backward.phase() is not Phase.FORWARD or self.stage is Stage.MODEL
         name = self._name(piece)
         weight = self._shards.weights[name[0]] if name and piece.is_parameter else None
@@ -61,6 +65,7 @@ class PeersInRun(Peers):
         return self._together(f"reading {_temporary(piece)}", optional, lambda: self._fetch(piece.local, piece))
 
     def summarize(self, pieces: Sequence[Piece], reduction: Reduction, *, optional: bool) -> torch.Tensor | None:
+        self._check_caller(pieces[0])
         self._lender.backward.phase()
         names = [self._name(piece) for piece in pieces]
         first = _temporary(pieces[0]) if names[0] is None else self._describe(names[0])
@@ -84,6 +89,29 @@ class PeersInRun(Peers):
         for weight in weights:
             weight.flat.present = False
             self._note_exact_use(weight)
+            if weight.lent_memory is not None:
+                self._outdated[weight] = weight.lent_memory
+
+    def after_write(self) -> None:
+        while self._outdated:
+            weight, memory = self._outdated.popitem()
+            memory.data.copy_(weight.param.whole())
+
+    def before_collective(self, piece: Piece) -> None:
+        if self.stage is Stage.UPDATE and piece.is_parameter:
+            raise RuntimeError(
+                f"The optimizer sends {piece.origin} to other ranks, as if each rank updated parameters of its own. "
+                "Here each holds a range of every parameter. Use its form for one device, such as torch.optim.Muon."
+            )
+        self._schedule.ask(Kind.MEETING, f"passing {piece.origin} to torch.distributed")
+
+    def _check_caller(self, piece: Piece) -> None:
+        admission.check_not_traced(piece.origin)
+        if threading.current_thread() is not self._thread and not private.in_backward():
+            raise RuntimeError(
+                f"Another thread reads a tensor that is sharded like {piece.origin}, which takes the other ranks. Give "
+                "the thread a `copy.deepcopy`, which is whole, or save with async_checkpoint=True."
+            )
 
     def _meet_before_write(self, pieces: Sequence[Piece]) -> None:
         """A rank that is behind may still want the old values. Once a run has shown that its ranks read nothing alone,
@@ -129,7 +157,8 @@ class PeersInRun(Peers):
         if getattr(weight.param.grad, "piece", None) is piece:
             return weight.index, "grad"
         for index, optimizer in enumerate(self._optimizers):
-            for key, value in optimizer.state.get(weight.param, {}).items():
+            entries = optimizer.state.get(weight.param)
+            for key, value in entries.items() if isinstance(entries, dict) else ():
                 if isinstance(value, Sharded) and value.piece is piece:
                     return weight.index, index, key
         return None

@@ -1,5 +1,6 @@
 """What autograd saves during a layer's call. A view of a buffer is saved as a handle, which gathers when opened."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from lightning_yafsdp.tensor import private
 class _Handle(NamedTuple):
     weight: Weight
     version: int
+    memory: tuple[object, int]
     dtype: torch.dtype
     size: torch.Size
     stride: tuple[int, ...]
@@ -38,8 +40,8 @@ class SavedTensors(private.PassingPackHook):
             window = None
         # Any other view of the buffer is saved as it is, and so keeps its memory: Note [Never another layer's bytes].
         if window is not None and tensor.dtype == window.tensor.dtype and not (tensor.is_conj() or tensor.is_neg()):
-            weight, offset = window.weight, int(tensor.storage_offset())
-            return _Handle(weight, private.version(weight.param), tensor.dtype, tensor.shape, tensor.stride(), offset)
+            param, layout = window.weight.param, (tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+            return _Handle(window.weight, private.version(param), _memory(window.weight), tensor.dtype, *layout)
         if self._observe is not None:
             self._observe(tensor)
         if self.enclosing is not None:
@@ -60,6 +62,11 @@ class SavedTensors(private.PassingPackHook):
         if private.version(handle.weight.param) != handle.version:
             raise _modified(handle.weight.name)
         whole = self._open_window(handle.weight).tensor
+        if _memory(handle.weight) != handle.memory:
+            raise RuntimeError(
+                f"{handle.weight.name}.data was replaced between the forward and the backward pass, and the old values "
+                "are gone. Replace it after backward."
+            )
         # Under create_graph a new graph saves the result, beyond the reach of these hooks.
         if whole.dtype != handle.dtype or torch.is_grad_enabled():
             whole = whole.to(handle.dtype, copy=True)
@@ -69,6 +76,11 @@ class SavedTensors(private.PassingPackHook):
 def hooks_are_ours() -> bool:
     hooks = private.enclosing_saved_tensor_hooks()
     return hooks is not None and isinstance(hooks[0], SavedTensors)
+
+
+def _memory(weight: Weight) -> tuple[object, int]:
+    """Changes whenever `.data` is assigned, outside a call or inside."""
+    return weakref.ref(weight.param.piece), weight.replacements
 
 
 def _modified(what: str) -> RuntimeError:

@@ -35,10 +35,13 @@ def shard(module: nn.Module, plan: Plan, context: Context, network: Network) -> 
     return Shards(units)
 
 
-def unshard(shards: Shards, network: Network) -> None:
+def unshard(module: nn.Module, shards: Shards, network: Network) -> None:
     """Make every parameter whole again, on the CPU, and without its gradient."""
     for flat in shards.flats:
         _make_whole(flat, network)
+    for param in module.parameters():
+        if isinstance(param, Sharded):  # It was made during the run, from a weight.
+            become(param, nn.Parameter(param.whole().cpu(), param.requires_grad), users_attributes(param))
 
 
 def _make_whole(flat: Flat, network: Network) -> None:

@@ -19,6 +19,8 @@ class Weight:
     original_class: type[nn.Parameter]
     original_strides: tuple[int, ...]
     calls: int = 0  # the calls under way that it is lent to
+    replacements: int = 0  # of its `.data`, by those calls
+    lent_memory: torch.Tensor | None = None  # where those calls read it, unless it is lowered
 
     @property
     def name(self) -> str:

@@ -98,7 +98,7 @@ class Updates:
         if self._stage_before is not None:  # A subclass's step calls its base's.
             return
         self._lender.backward.phase()
-        self._lender.schedule.ask(Kind.MEETING, "stepping the optimizer")
+        self._meet(optimizer)
         self._lender.buffers.keep_changes_of_escaped()
         self._gradients.average_across_groups()
         self._network.join(Wait.SHARD_SENT)
@@ -113,6 +113,16 @@ class Updates:
                 if weight := self._shards.by_param.get(param):
                     weight.flat.present = False
         self._stage_before, self._context.peers.stage = self._context.peers.stage, Stage.UPDATE
+
+    def _meet(self, optimizer: Optimizer) -> None:
+        weights = (self._shards.by_param.get(param) for group in optimizer.param_groups for param in group["params"])
+        own = self._gradients.history(filter(None, weights))
+        tally = self._lender.schedule.ask(Kind.MEETING, "stepping the optimizer", peaks=(own, -own)).tally
+        if sum(tally.peaks):  # The highest and the lowest differ.
+            raise RuntimeError(
+                "Gradients were cleared on some ranks only, and each rank holds a range of their mean. Call "
+                "`zero_grad` on all ranks. For a gradient that one rank alone wants, use `torch.autograd.grad`."
+            )
 
     def _end(self) -> None:
         if self._unwrapped is not None:

@@ -48,6 +48,12 @@ class Peers(ABC):
     def before_write(self, pieces: Sequence["Piece"]) -> None:  # noqa: B027
         """Called before any operator changes these ranges."""
 
+    def after_write(self) -> None:  # noqa: B027
+        """Called when that operator is done."""
+
+    def before_collective(self, piece: "Piece") -> None:  # noqa: B027
+        """Called when the user passes the tensor to torch.distributed."""
+
 
 class Context:
     """What the pieces of one sharded module share. They may outlive the run, whose peers then give way to others."""

@@ -2,7 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -42,6 +43,35 @@ def backward_fills_all_grads() -> bool:
 def after_backward(callback: Callable[[], None]) -> None:
     """Run when the backward pass that is under way has succeeded."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+@contextmanager
+def mapping_backward_inputs(replace: Callable[[Any], Any]) -> Iterator[None]:
+    """Replace each of the `inputs` of `autograd.grad` and of `backward`, however those were imported."""
+    autograd: Any = torch.autograd
+    run = autograd._engine_run_backward
+
+    def run_mapped(outputs: Any, gradients: Any, keep: bool, create: bool, inputs: Any, *args: Any, **more: Any) -> Any:
+        return run(outputs, gradients, keep, create, tuple(map(replace, inputs)), *args, **more)
+
+    autograd._engine_run_backward = run_mapped
+    try:
+        yield
+    finally:
+        autograd._engine_run_backward = run
+
+
+def before_data_is_assigned(check: Callable[[torch.Tensor, torch.Tensor], None]) -> object:
+    """Call `check(a, b)` in `a.data = b`, if either dispatches to Python, for as long as the result is kept."""
+    compatible = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(target: torch.Tensor, value: torch.Tensor) -> bool:
+        check(target, value)
+        return compatible.decompose(target, value)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(compatible, kernel, "PythonTLSSnapshot")  # the only key of such tensors that lies above autograd's
+    return library
 
 
 def enclosing_saved_tensor_hooks() -> tuple[PackHook, UnpackHook] | None:

@@ -28,6 +28,13 @@ _KEEPS_ORDER = (None, torch.preserve_format, torch.contiguous_format)
 
 def dispatch(func: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
     operator = classify(func)
+    result = _apply(func, operator, args, kwargs)
+    if operator.written and (operand := next(_sharded((*args, *kwargs.values())), None)) is not None:
+        operand.piece.context.peers.after_write()
+    return result
+
+
+def _apply(func: Any, operator: Operator, args: tuple[Any, ...], kwargs: Arguments) -> Any:
     match operator.rule:
         case Rule.DECOMPOSE:
             return func.decompose(*args, **kwargs)
@@ -37,12 +44,13 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
             return func(args[0].piece.local.new_empty(0, dtype=args[0].dtype), *args[1:], **kwargs)
         case Rule.LIKE:
             return _like(func, args[0], args[1:], kwargs)
-        case Rule.RESHAPE_IN_PLACE:
+        case Rule.RESHAPE_IN_PLACE if isinstance(args[0], Sharded):
             if func is torch.ops.aten.detach_.default:
                 return args[0]
             raise RuntimeError(
                 f"{func} would change the shape or the memory of a tensor in place, which cannot be done with the "
-                f"sharded {next(_sharded(args)).piece.origin}. Use the form that returns a new tensor, or `copy_`."
+                f"sharded {args[0].piece.origin}. Use the form that returns a new tensor, or `copy_`. Add and remove "
+                "parametrizations before or after the run."
             )
         case Rule.UNSCALE:
             return _unscale(func, *args)
@@ -88,18 +96,32 @@ def _elementwise(func: Any, operator: Operator, arguments: Arguments) -> Any:
         return _on_wholes(func, operator, arguments)
     written = [arguments[name] for name in operator.names if name in operator.written and name in arguments]
     local = {name: _local(value, anchor) for name, value in arguments.items()}
-    _before_write(written)
+    piece = anchor.piece
+    if len(written) == 1 and derivations.can_replay(piece) and not piece.context.peers.is_named(piece):
+        # Nothing else depends on a temporary, so this write only lengthens its derivation.
+        piece.derivation = _derive(func, arguments, anchor)
+        piece.context.snapshots.pop(piece, None)
+    else:
+        _before_write(written)
     result = func(**local)
     if written:
         return written[0] if len(written) == 1 else tuple(written)
     if isinstance(result, tuple):
         return tuple(Sharded.like(anchor, local) for local in result)
     result = Sharded.like(anchor, result)
-    context = anchor.piece.context
-    if context.peers.stage is not Stage.UPDATE and all(_fits(operand, anchor) for operand in _sharded(arguments)):
-        pieces = {name: value.piece if isinstance(value, Sharded) else value for name, value in arguments.items()}
-        result.piece.derivation = derivations.record(func, pieces, context.writes)
+    result.piece.derivation = _derive(func, arguments, anchor)
     return result
+
+
+def _derive(func: Any, arguments: Arguments, anchor: Sharded) -> derivations.Derivation | None:
+    context = anchor.piece.context
+    tensors = [value for value in arguments.values() if isinstance(value, torch.Tensor)]
+    if context.peers.stage is Stage.UPDATE:
+        return None
+    if not all(_fits(tensor, anchor) if isinstance(tensor, Sharded) else not tensor.ndim for tensor in tensors):
+        return None
+    pieces = {name: value.piece if isinstance(value, Sharded) else value for name, value in arguments.items()}
+    return derivations.record(func, pieces, context.writes)
 
 
 def _elementwise_lists(func: Any, operator: Operator, arguments: Arguments) -> Any:
@@ -151,8 +173,8 @@ def _anchor(operator: Operator, arguments: Arguments) -> Sharded | None:
         if isinstance(tensor, Sharded):
             if _may_meet_a_batch(tensor):
                 return None
-        elif tensor.ndim:
-            return None
+        elif tensor.ndim or any(operand.piece.is_parameter for operand in _sharded(tensors)):
+            return None  # A number that meets a gradient is a clipping factor. One that meets a weight may be any.
     return anchor
 
 
@@ -223,6 +245,8 @@ def _on_wholes(func: Any, operator: Operator, arguments: Arguments) -> Any:
         return whole
 
     wholes = tree_map(to_whole, arguments)
+    if func.namespace == "c10d":
+        written[0].piece.context.peers.before_collective(written[0].piece)
     result = func(**wholes)
     if not written:
         return result

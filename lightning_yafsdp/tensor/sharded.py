@@ -35,7 +35,7 @@ class Sharded(torch.Tensor):
         self.piece = piece
         return self
 
-    def __init__(self, piece: Piece, shape: torch.Size, view: torch.Tensor | None = None) -> None:
+    def __init__(self, *_: Any) -> None:  # `torch.Tensor(sharded)` calls it too.
         pass
 
     @staticmethod
