@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.func import functional_call
 
-from parity import MIXED, WIDTH, Block, Evaluated, Lit, Suite, batches, see
+from parity import MIXED, WIDTH, Block, Evaluated, Lit, Manual, Suite, batches, see
 from ranks import rank
 
 suite = Suite(big=True)
@@ -277,6 +277,15 @@ class WeightsMeetABatchInAHook(Lit):
             see(picture.div_(picture.max()))
 
 
+@case(unused=True)
+class MoreBackwardPassesOnOneRank(Manual):
+    def differentiate(self, tokens):
+        if rank() == 1:
+            with self.trainer.strategy.block_backward_sync():
+                self.manual_backward(self.loss(tokens.flip(1)))
+        super().differentiate(tokens)
+
+
 @case
 def copies_made_in_the_run_are_put_to_use_after_it(run):
     class Module(Lit):
@@ -310,6 +319,16 @@ def compiled_block_writes_only_in_training(run):
 
 compiled = Suite(checked=False, big=True)
 compiled.case(compiled_block_writes_only_in_training)
+
+
+@compiled.case
+class LentWeightPassedToACompiledFunction(Lit):
+    class block(Block):
+        project = staticmethod(torch.compile(lambda x, weight: F.linear(x, weight).tanh(), backend="aot_eager"))
+
+        def forward(self, x):
+            return x + self.down(self.project(self.norm(x), self.up.weight) + self.up.bias)
+
 
 test_like_ddp = suite.as_test()
 test_compiled_like_ddp = compiled.as_test()

@@ -190,7 +190,8 @@ class Budget:
 
     def _agree(self, label: str, figures: Iterable[int]) -> tuple[int, ...]:
         """The largest of each figure over all ranks."""
-        return self._lender.schedule.ask(Kind.MEETING, label, peaks=tuple(figures)).tally.peaks
+        own = tuple(figures)
+        return self._lender.schedule.ask(Kind.MEETING, label, peaks=lambda: own).tally.peaks
 
 
 class _BatchSizes:

@@ -19,8 +19,7 @@ class Lent(torch.Tensor):
     # What `.data` has handed out. Collectives and NumPy write to those without counting a version.
     aliases: tuple["weakref.ref[torch.Tensor]", ...]
 
-    # As for a parameter, so that modules accept it as one. Autograd itself sees the link.
-    grad_fn, is_leaf = None, True
+    grad_fn = None  # Else modules would not accept it as a parameter. Autograd itself sees the link.
 
     __torch_function__ = private.no_torch_function  # type: ignore[assignment]
 

@@ -53,12 +53,14 @@ class Schedule:
         self._reach(reduce_of(flat.index), Phase.BACKWARD, lambda: not self._gradients.is_written(flat))
 
     @unrecorded
-    def ask(self, kind: Kind, label: str, payload: Any = None, *, peaks: tuple[int, ...] = ()) -> Outcome:
-        """Serve the other ranks until this request is granted."""
+    def ask(
+        self, kind: Kind, label: str, payload: Any = None, *, peaks: Callable[[], tuple[int, ...]] = tuple
+    ) -> Outcome:
+        """Serve the other ranks until this request is granted. `peaks` are asked for anew after each service."""
         self.end_pass()
         request = Request(kind, 0, label, self._network.rank, payload)
         while True:
-            outcome = self._vote(request, peaks)
+            outcome = self._vote(request, peaks())
             first = outcome.tally.first
             if first.kind == kind and (kind != Kind.ERRAND or first.matches(request)):
                 return outcome

@@ -115,9 +115,12 @@ class Updates:
         self._stage_before, self._context.peers.stage = self._context.peers.stage, Stage.UPDATE
 
     def _meet(self, optimizer: Optimizer) -> None:
-        weights = (self._shards.by_param.get(param) for group in optimizer.param_groups for param in group["params"])
-        own = self._gradients.history(filter(None, weights))
-        tally = self._lender.schedule.ask(Kind.MEETING, "stepping the optimizer", peaks=(own, -own)).tally
+        def history() -> tuple[int, int]:
+            params = (param for group in optimizer.param_groups for param in group["params"])
+            own = self._gradients.history(filter(None, map(self._shards.by_param.get, params)))
+            return own, -own
+
+        tally = self._lender.schedule.ask(Kind.MEETING, "stepping the optimizer", peaks=history).tally
         if sum(tally.peaks):  # The highest and the lowest differ.
             raise RuntimeError(
                 "Gradients were cleared on some ranks only, and each rank holds a range of their mean. Call "
