@@ -322,6 +322,7 @@ compiled.case(compiled_block_writes_only_in_training)
 
 
 @compiled.case
+@compiled.case(variant="mixed", trainer=MIXED, tolerance=2e-3)
 class LentWeightPassedToACompiledFunction(Lit):
     class block(Block):
         project = staticmethod(torch.compile(lambda x, weight: F.linear(x, weight).tanh(), backend="aot_eager"))

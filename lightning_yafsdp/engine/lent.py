@@ -40,7 +40,8 @@ class Lent(torch.Tensor):
 
     @property
     def grad(self) -> torch.Tensor | None:
-        return self.at_rest.grad
+        # The compiler inspects its inputs' gradients down to their memory, which would gather them.
+        return None if private.is_compiler_at_work() else self.at_rest.grad
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:

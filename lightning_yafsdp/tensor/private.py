@@ -117,6 +117,11 @@ def current_compiler() -> Any:
     return torch._C._dynamo.eval_frame.get_eval_frame_callback() or None  # type: ignore[attr-defined]
 
 
+def is_compiler_at_work() -> bool:
+    """Whether the caller is the compiler itself. `torch.compiler.is_compiling` is for the code that it traces."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
 def call_under(compiler: Any, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     previous = torch._C._dynamo.eval_frame.set_eval_frame(compiler)
     try:
