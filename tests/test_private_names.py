@@ -94,6 +94,14 @@ def test_a_wrapped_call_includes_hooks_and_stays_out_of_copies():
     assert calls == ["wrapper", "hook"] and set(vars(module)) == before
 
 
+def test_stock_optimizers_are_recognised_after_a_compilation():
+    torch.compile(lambda: None, backend="eager")
+    params = [nn.Parameter(torch.ones(1))]
+    changed = type("Changed", (torch.optim.AdamW,), {"_init_group": lambda *_: None})
+    assert modules.steps_like(torch.optim.AdamW(params), torch.optim.Adam)
+    assert not modules.steps_like(changed(params), torch.optim.Adam)
+
+
 def test_the_compiler_can_be_handed_on():
     graphs, compilers = [], []
     private.hide_from_compiler()

@@ -94,6 +94,8 @@ def run_first_after_step(optimizer: Optimizer, hook: Callable[..., None]) -> tor
 
 def steps_like(optimizer: Optimizer, stock: type[Optimizer]) -> bool:
     """Whether the optimizer is `stock`, or a subclass that computes as it does."""
-    cls = type(optimizer)
-    same = isinstance(optimizer, stock) and inspect.unwrap(cls.step) is inspect.unwrap(stock.step)
-    return same and cls._init_group is stock._init_group  # type: ignore[attr-defined]
+    # The profiler wraps the one in each class, and the first `torch.compile` in a process wraps the other.
+    return isinstance(optimizer, stock) and all(
+        inspect.unwrap(getattr(type(optimizer), method)) is inspect.unwrap(getattr(stock, method))
+        for method in ("step", "_init_group")
+    )
