@@ -94,23 +94,31 @@ def run_scenario(scenario: str, args: argparse.Namespace) -> tuple[list[Row], li
     return rows, problems
 
 
-def main() -> None:
-    args = parse_arguments()
-    args.output.mkdir(parents=True, exist_ok=True)
-    outcomes = [run_scenario(scenario, args) for scenario in dict.fromkeys(args.scenarios)]
-    rows = [row for found, _ in outcomes for row in found]
-    problems = [problem for _, found in outcomes for problem in found]
-
+def write_results(rows: list[Row], problems: list[str], args: argparse.Namespace) -> str:
+    """Return the report."""
     title = describe(args)
     report = f"{title}\n\n{table(rows)}\n"
-    print(f"\n{report}")
     results = {"title": title, "arguments": vars(args), "rows": [asdict(row) for row in rows], "problems": problems}
     (args.output / "results.json").write_text(json.dumps(results, indent=2, default=str))
     (args.output / "results.md").write_text(report)
+    return report
+
+
+def main() -> None:
+    args = parse_arguments()
+    args.output.mkdir(parents=True, exist_ok=True)
+    rows: list[Row] = []
+    problems: list[str] = []
+    for scenario in dict.fromkeys(args.scenarios):
+        new_rows, new_problems = run_scenario(scenario, args)
+        rows, problems = rows + new_rows, problems + new_problems
+        report = write_results(rows, problems, args)  # A run that is cut short keeps its finished scenarios.
+
+    print(f"\n{report}")
     if find_spec("matplotlib") is None:
         print("No chart was drawn. It needs matplotlib: pip install '.[plot]'")
     elif rows:
-        draw(rows, title, args.output / "chart.png")
+        draw(rows, describe(args), args.output / "chart.png")
     print(f"The results are in {args.output}.")
     if problems:
         sys.exit("\n".join(problems))
