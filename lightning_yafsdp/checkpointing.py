@@ -75,13 +75,8 @@ class Checkpointing:
             places.check_no_folder_at(place)
             TorchCheckpointIO().save_checkpoint(checkpoint, path)
             return
-        draft = disk.prepare(place)
-        try:
-            with disk.synced(draft) as file:
-                torch.save(checkpoint, file)
-            disk.publish(draft, place)
-        finally:
-            disk.discard(draft)
+        with disk.replacing(place) as file:
+            torch.save(checkpoint, file)
 
     def settle(self, trainer: Trainer) -> None:
         """After a save: wait for it, if what comes next relies on the file."""

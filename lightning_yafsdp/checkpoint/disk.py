@@ -70,6 +70,18 @@ def synced(path: Path) -> Iterator[BinaryIO]:
         os.fsync(file.fileno())
 
 
+@contextlib.contextmanager
+def replacing(target: Path) -> Iterator[BinaryIO]:
+    """A file that one process writes, and that takes the target's place if the block succeeds."""
+    draft = prepare(target)
+    try:
+        with synced(draft) as file:
+            yield file
+        publish(draft, target)
+    finally:
+        discard(draft)
+
+
 def publish(draft: Path, target: Path) -> None:
     """Put a finished draft in the target's place."""
     if draft.is_dir():

@@ -34,16 +34,11 @@ class Export:
 
     def write(self, output: Path, progress: Callable[[int], object]) -> None:
         header = self._header()
-        draft = disk.prepare(output)
-        try:
-            with contextlib.closing(Reader(self._place, self._index)) as reader, disk.synced(draft) as file:
-                file.write(len(header).to_bytes(8, "little") + header)
-                for name, placement in self.tensors.items():
-                    for block in self._blocks(reader, name, placement):
-                        progress(file.write(window(block.to(self._dtype_of(placement)))))
-            disk.publish(draft, output)
-        finally:
-            disk.discard(draft)
+        with disk.replacing(output) as file, contextlib.closing(Reader(self._place, self._index)) as reader:
+            file.write(len(header).to_bytes(8, "little") + header)
+            for name, placement in self.tensors.items():
+                for block in self._blocks(reader, name, placement):
+                    progress(file.write(window(block.to(self._dtype_of(placement)))))
 
     def _blocks(self, reader: Reader, name: str, placement: Placement) -> Iterator[torch.Tensor]:
         extents = self._index.storages.get(placement.key)

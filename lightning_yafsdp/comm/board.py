@@ -24,7 +24,7 @@ class Board:
         self.cause: str | None = None  # The first that any rank posted.
         self._store: dist.Store | None = store
         self._rank, self._size, self._timeout, self._report = rank, size, timeout, report
-        self._interval = max(0.25, size / 2000)  # One store serves all ranks.
+        self._interval = polling_interval(size)
         self._answered_at = time.monotonic()
         self._stop = threading.Event()
         self._listener = threading.Thread(target=self._listen, args=(store,), name="yafsdp-board", daemon=True)
@@ -124,6 +124,11 @@ class Board:
     def _lose_store(self) -> None:
         self._store = None
         self.cause = self.cause or _STORE_IS_LOST
+
+
+def polling_interval(size: int) -> float:
+    """Seconds between a rank's visits to the store. One store serves all ranks."""
+    return max(0.25, size / 2000)
 
 
 def within(seconds: float, call: Callable[[], T]) -> T | None:

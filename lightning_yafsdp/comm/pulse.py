@@ -6,6 +6,8 @@ import time
 
 import torch.distributed as dist
 
+from lightning_yafsdp.comm.board import polling_interval
+
 SILENCE_SECONDS = 5.0  # after which a rank counts as dead, frozen or gone
 
 
@@ -34,7 +36,7 @@ class Pulse:
     def _beat(self) -> None:
         store, seen = self._store, 0
         with contextlib.suppress(RuntimeError):  # The store has gone with its host.
-            while not self._stop.wait(max(0.25, self._size / 2000)) and not store.check(["silent"]):
+            while not self._stop.wait(polling_interval(self._size)) and not store.check(["silent"]):
                 store.add(str(self._rank), 1)
                 count = store.add(str((self._rank - 1) % self._size), 0)
                 if count != seen:
