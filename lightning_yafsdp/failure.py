@@ -4,7 +4,7 @@ Note [Saving after an exception]
 Callbacks hear of an exception before the strategy does, maybe on one rank alone, and may then try to save. Each rank
 has only its shard, so that takes all ranks, stopped with the same weights. Whether they have is settled once, at the
 first collective that anyone asks for. If not, collectives are skipped and nothing is saved. No later error may hide the
-exception that ends the run.
+exception that ends the run. On a GPU, a step counts as done only once the device has run it: Note [Aborting NCCL].
 """
 
 import logging
@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from lightning_yafsdp.comm.errors import SEE_DOCS
+from lightning_yafsdp.comm.network import Network
 from lightning_yafsdp.comm.team import Team
 from lightning_yafsdp.comm.watch import Watch
 from lightning_yafsdp.engine.updates import Updates
@@ -32,6 +33,11 @@ class Failure:
         if updates is not None:
             done = f"step {step}, update {updates.completed}, write {updates.writes}"
             self.state = None if updates.was_cut_short else done
+
+    def wait_for_device(self, network: Network) -> None:
+        """The counts in `state` are the host's. They describe the weights only if all queued work can finish."""
+        if not network.finish_or_abort():
+            self.state = None
 
     def allows_collectives(self) -> bool:
         """See Note [Saving after an exception]."""

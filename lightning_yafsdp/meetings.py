@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -79,9 +79,14 @@ class MeetingStrategy(DDPStrategy):
             watch = self._network.watch if self._network else None
             self._failure = Failure(watch, self._engine.updates if self._engine else None, step, orderly=orderly)
         if self._network is not None and not self._failure.is_orderly:
+            if self._engine is not None and self._network.uses_nccl:
+                # Other ranks may have queued the rest of the agreed collectives, and can finish only if this one does.
+                with suppress(Exception):
+                    self._engine.schedule.end_pass()
             if self._checkpointing.is_busy:
                 self._network.pulse.start()
             self._network.watch.announce(error)
+            self._failure.wait_for_device(self._network)
 
     def _is_in_step(self) -> bool:
         module = self.lightning_module

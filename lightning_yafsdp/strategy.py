@@ -241,7 +241,8 @@ class YaFSDPStrategy(MeetingStrategy):
                 self._close_engine(may_unshard=failure is None)
                 self.barrier()  # A rank that closes its sockets may take unread data with it.
         failed = failure is not None and not failure.is_orderly
-        if failed:
+        if failure is not None and failed:
+            failure.wait_for_device(network)
             self._abandon_saves(network)
             self._close_engine(may_unshard=False)
         self._network = None

@@ -25,8 +25,9 @@ class Collectives(ABC):
         """Fill `whole` with every rank's shard, cast to its dtype."""
 
     @abstractmethod
-    def reduce(self, shard: torch.Tensor, whole: torch.Tensor, *, accumulate: bool) -> None:
-        """Set `shard` to its chunk of the ranks' mean of `whole`, or add that. `whole` is spent afterwards."""
+    def reduce(self, shard: torch.Tensor, whole: torch.Tensor, *, accumulate: bool, across_groups: bool) -> None:
+        """Set `shard` to its chunk of the ranks' mean of `whole`, or add that. `whole` is spent afterwards. With
+        `across_groups` the mean includes the other shard groups, before it is rounded to the shard's dtype."""
 
     def reserve(self, shard: torch.Tensor, dtype: torch.dtype, *, accumulate: bool) -> None:  # noqa: B027
         """Allocate, on the compute stream, whatever such a reduce will need."""
@@ -47,7 +48,9 @@ class Collectives(ABC):
         length = whole.numel() // self._size
         return whole.narrow(0, rank * length, length)
 
-    def _store_mean(self, shard: torch.Tensor, total: torch.Tensor, accumulate: bool) -> None:
+    def _store_mean(self, shard: torch.Tensor, total: torch.Tensor, accumulate: bool, across_groups: bool) -> None:
+        if across_groups:
+            self.average_replicas(total)
         if accumulate:
             shard.add_(total, alpha=1 / self._size)
         elif shard.dtype == total.dtype:
@@ -64,10 +67,10 @@ class NativeCollectives(Collectives):
             shard = self._chunk(whole, self._rank).copy_(shard)
         _all_gather(as_bytes(whole), as_bytes(shard), group=self._group)
 
-    def reduce(self, shard: torch.Tensor, whole: torch.Tensor, *, accumulate: bool) -> None:
+    def reduce(self, shard: torch.Tensor, whole: torch.Tensor, *, accumulate: bool, across_groups: bool) -> None:
         total = self._chunk(whole, self._rank)
         _reduce_scatter(_as_real(total), _as_real(whole), group=self._group)
-        self._store_mean(shard, total, accumulate)
+        self._store_mean(shard, total, accumulate, across_groups)
 
 
 class DirectCollectives(Collectives):
@@ -93,7 +96,7 @@ class DirectCollectives(Collectives):
             with torch.inference_mode(False):
                 self._staging = torch.empty(size, dtype=torch.uint8)
 
-    def reduce(self, shard: torch.Tensor, whole: torch.Tensor, *, accumulate: bool) -> None:
+    def reduce(self, shard: torch.Tensor, whole: torch.Tensor, *, accumulate: bool, across_groups: bool) -> None:
         chunks = whole.chunk(self._size)
         total = chunks[self._rank]
         inbox = shard  # A shard that is about to be overwritten can receive, which spares the staging memory.
@@ -106,7 +109,7 @@ class DirectCollectives(Collectives):
             ):
                 work.wait()
             total.add_(inbox)
-        self._store_mean(shard, total, accumulate)
+        self._store_mean(shard, total, accumulate, across_groups)
 
 
 def fetch(local: torch.Tensor, span: Span, group: dist.ProcessGroup, shard_rank: int) -> torch.Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lightning_yafsdp.comm import cuda
+from lightning_yafsdp.comm import abort, cuda
 from lightning_yafsdp.comm.collectives import Collectives, DirectCollectives, NativeCollectives, as_bytes
 from lightning_yafsdp.comm.errors import SEE_DOCS
 from lightning_yafsdp.comm.lifeline import Lifeline
@@ -24,6 +24,8 @@ from lightning_yafsdp.plan.groups import ShardGroups
 
 # NCCL's own watchdog ends the process without naming a rank, so it gets its turn after ours.
 NCCL_MARGIN = timedelta(seconds=60)
+# After a failure, how long the device may go without finishing a job before its collectives count as stuck.
+STUCK_SECONDS = 10.0
 
 
 def make_streams(device: torch.device) -> Streams:
@@ -46,9 +48,11 @@ class Network:
         backend = backend.lower()
         self.rank = dist.get_rank()
         self.shard_rank = self.rank % groups.shard_size
+        self.uses_nccl = "nccl" in backend
         self._out_of_step = False
         self.is_mid_collective = False
         self._owned: list[dist.ProcessGroup] = []
+        self._aborted: list[dist.ProcessGroup] = []
         everyone = [range(groups.world_size)]
         host = backend if backend == "fake" else "gloo"
         voting = self._join(everyone, host)
@@ -71,7 +75,7 @@ class Network:
             rank=self.rank,
             size=groups.world_size,
             timeout=timeout.total_seconds(),
-            unfinished=self.streams.unfinished,
+            overdue=self.streams.overdue,
             neighbour_is_gone=lambda: lifeline.is_broken,
             cut=self._cut,
         )
@@ -84,8 +88,10 @@ class Network:
             return self.votes.cast(own)
 
     def wait(self, job: Job, reason: Wait) -> None:
-        with self.waiting_for(job.label):
-            self.streams.wait(job, reason)
+        if (stream := self.streams.current()) not in job.awaited_by:
+            with self.waiting_for(job.label):
+                self.streams.wait(job, reason)
+            job.awaited_by.add(stream)
 
     def join(self, reason: Wait) -> None:
         with self.waiting_for("the collectives under way"):
@@ -131,12 +137,21 @@ class Network:
             self.is_mid_collective = False
         self._out_of_step = False
 
+    def finish_or_abort(self) -> bool:
+        """After a failure: leave the device idle. False if that took an abort. See Note [Aborting NCCL]."""
+        if not self._aborted and not self.streams.finish(STUCK_SECONDS):
+            self._abort(self._owned)
+        # The default group serves the process's next Trainer, so it is spared unless it holds up the device too.
+        if self._aborted and not self.streams.finish(abort.ABORT_SECONDS):
+            self._abort(abort.all_groups())
+        return not self._aborted
+
     def close(self, *, failed: bool) -> None:
         self.pulse.close()
         self.watch.close()
         if failed:
-            with contextlib.suppress(ValueError):  # as below
-                _cut(self._owned)
+            abort.cut_gloo(self._owned)
+            self._abort(self._owned)  # To destroy a communicator in the usual way takes its other ranks.
         self._lifeline.close()
         self.streams.close()
         for group in self._owned:
@@ -144,14 +159,14 @@ class Network:
                 dist.destroy_process_group(group)
         # A group lets go of its threads and sockets with its last reference.
         del self._owned, self._scheduled, self._data, self._lifeline, self.team, self.votes, self.collectives
-        del self.pulse
+        del self.pulse, self._aborted
 
     def _join(self, partition: list[range], backend: str) -> dist.ProcessGroup:
         options: dict[str, Any] = {"timeout": self.timeout}
         if "nccl" in backend:
             options["timeout"] += NCCL_MARGIN
             if "gloo" not in backend:
-                options["pg_options"] = cuda.nccl_options()
+                options["pg_options"] = cuda.nccl_options(options["timeout"])
         members: list[Any] = [list(ranks) for ranks in partition] if len(partition) > 1 else [None]
         with starting_patient_threads() if backend == "gloo" else contextlib.nullcontext():
             created = [dist.new_group(ranks, backend=backend, **options) for ranks in members]
@@ -160,9 +175,19 @@ class Network:
         return own
 
     def _cut(self, everything: bool) -> None:
+        """From the watchdog. The main thread may go on with garbage after an abort of NCCL, so the group that a save
+        needs is cut before that."""
         assert dist.group.WORLD is not None
-        _cut([*self._owned, dist.group.WORLD] if everything else self._scheduled)
+        abort.cut_gloo([*self._owned, dist.group.WORLD] if everything else self._scheduled)
         self.streams.abandon()
+        if everything:
+            self._abort(abort.all_groups())
+
+    def _abort(self, groups: list[dist.ProcessGroup]) -> None:
+        if self.uses_nccl:
+            pending = [group for group in groups if group not in self._aborted]
+            self._aborted += pending
+            abort.abort_nccl(pending)
 
 
 @contextlib.contextmanager
@@ -179,21 +204,3 @@ def temporary_team(label: str, groups: ShardGroups, timeout: timedelta) -> Itera
 
 def _team(group: dist.ProcessGroup, groups: ShardGroups, *, lasting: bool) -> Team:
     return Team(group=group, rank=group.rank(), size=groups.world_size, shard_size=groups.shard_size, lasting=lasting)
-
-
-def _cut(groups: list[dist.ProcessGroup]) -> None:
-    """Make the groups' pending and future collectives fail."""
-    backends = {group: dist.get_backend(group).lower() for group in groups if group.size() > 1}
-    for group, backend in backends.items():
-        if "gloo" in backend:
-            _cut_gloo(group)
-    if on_nccl := [group for group, backend in backends.items() if "nccl" in backend]:
-        cuda.abort(on_nccl)
-
-
-def _cut_gloo(group: dist.ProcessGroup) -> None:
-    # Gloo has no abort, but a receive that times out closes all connections of its group.
-    for peer in range(group.size()):
-        if peer != group.rank():
-            with contextlib.suppress(RuntimeError):
-                group.recv([torch.empty(1, device="cpu")], peer, 1 << 20).wait(timedelta(milliseconds=1))

@@ -1,12 +1,18 @@
-"""The compute stream and the communication stream, and the waits that order them."""
+"""The compute stream and the communication stream, and the waits that order them.
+
+Note [Several compute streams]
+On a GPU a layer may fork a stream of its own, and autograd runs each node of backward on the stream of its forward. So
+"the compute stream" is whichever is current, and a wait by one does not cover another. A job starts after all compute
+streams that the engine has seen, and each of them waits for a job itself before it uses that job's memory.
+"""
 
 import queue
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
@@ -36,6 +42,7 @@ class Job:
 
     label: str
     event: Any = None
+    awaited_by: set[Any] = field(default_factory=set)  # compute streams
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,9 +84,26 @@ class Streams(ABC):
             self._wait(job, reason)
 
     def join(self, reason: Wait) -> None:
-        """Hold the compute stream until every job is done."""
+        """Hold all compute streams until every job is done."""
         if self._last is not None:
             self.wait(self._last, reason)
+        self.join_compute_streams()
+
+    # The CPU has one compute stream, so these four do nothing there. See Note [Several compute streams].
+
+    def current(self) -> Any:
+        """The compute stream that the caller is on."""
+        return None
+
+    def wait_for_compute_stream(self, stream: Any) -> None:  # noqa: B027
+        """Hold the current compute stream until another has done what it was given."""
+
+    def join_compute_streams(self) -> None:  # noqa: B027
+        """Hold each compute stream until all have done what they were given."""
+
+    def computing_on(self, stream: Any) -> AbstractContextManager[None]:
+        """Switch to another compute stream. Afterwards the current one waits for it."""
+        return nullcontext()
 
     def start_recording(self) -> None:
         self._marks, self._origin = [], self._now()
@@ -107,9 +131,13 @@ class Streams(ABC):
     def _seconds(self, start: Any, end: Any) -> float:
         return end - start
 
-    def unfinished(self) -> Job | None:
-        """The oldest job that is not done, where nothing but a watching thread would notice that it is stuck."""
+    def overdue(self, timeout: float) -> Job | None:
+        """For the watchdog: a job that is not done `timeout` seconds after it was submitted. Gloo's jobs raise then."""
         return None
+
+    def finish(self, patience: float) -> bool:
+        """Wait until the device has run all that is queued. Give up when no job has ended for `patience` seconds."""
+        return True
 
     def abandon(self) -> None:  # noqa: B027
         """From any thread, once the groups are cut: make the host's waits fail, even for a job that never ends."""

@@ -32,16 +32,17 @@ class Watch:
         rank: int,
         size: int,
         timeout: float,
-        unfinished: Callable[[], Job | None],
+        overdue: Callable[[float], Job | None],
         neighbour_is_gone: Callable[[], bool],
         cut: Callable[[bool], None],
     ) -> None:
-        """`cut(everything)` makes this rank's pending collectives fail: the schedule's, or those of all groups."""
+        """`cut(everything)` makes this rank's pending collectives fail: the schedule's on gloo, or all."""
         self.position = "during set-up"
         self.waiting_for: str | None = None
-        self._rank, self._timeout, self._unfinished, self._cut = rank, timeout, unfinished, cut
+        self._rank, self._timeout, self._overdue, self._cut = rank, timeout, overdue, cut
         self._neighbour_is_gone = neighbour_is_gone
         self._groups_are_broken = False  # those outside the schedule
+        self._stuck_job: str | None = None
         self._main = threading.get_ident()
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="yafsdp-watch", daemon=True)
@@ -90,7 +91,8 @@ class Watch:
 
     def _report(self) -> str:
         doing = f"waiting for {self.waiting_for}" if self.waiting_for else f"busy in {_describe(self._main_stack())}"
-        return f"{doing}, {self.position}"
+        device = f", while its GPU waits for {self._stuck_job}" if self._stuck_job else ""
+        return f"{doing}{device}, {self.position}"
 
     def _main_stack(self) -> list[traceback.FrameSummary]:
         frame = sys._current_frames().get(self._main)
@@ -102,15 +104,12 @@ class Watch:
     def _watch(self) -> None:
         board = self._board
         assert board is not None
-        stuck: Job | None = None
-        since = time.monotonic()
         while board.cause is None:
             if self._stop.wait(TICK_SECONDS):
                 return
-            if (job := self._unfinished()) is not stuck:
-                stuck, since = job, time.monotonic()
-            if stuck and time.monotonic() - since > self._timeout:
-                self.explain(stuck.label)
+            if stuck := self._overdue(self._timeout):
+                self._stuck_job = stuck.label
+                board.inquire()
             if self._neighbour_is_gone() and not self._stop.wait(OWN_ERROR_SECONDS):
                 board.inquire()
             if self._interrupts.arrived() and self._stays_in_a_collective():

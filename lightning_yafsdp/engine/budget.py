@@ -16,6 +16,7 @@ from lightning_yafsdp.comm.cuda import CudaMeter
 from lightning_yafsdp.comm.votes import Kind
 from lightning_yafsdp.engine.calls import LayerCalls
 from lightning_yafsdp.engine.first_update import rehearse_first_step
+from lightning_yafsdp.engine.gradient_buffers import GradientBuffers
 from lightning_yafsdp.engine.loan import Lender
 from lightning_yafsdp.engine.meter import OperatorMeter, Timeline, storages
 from lightning_yafsdp.engine.optimizers import is_elementwise
@@ -34,12 +35,13 @@ class Budget:
         plan: Plan,
         stack: list[LayerCalls],
         lender: Lender,
+        gradients: GradientBuffers,
         updates: Updates,
         module: torch.nn.Module,
         device: torch.device,
     ) -> None:
         self._choose, self._first_plan, self._stack, self._lender = choose, plan, stack, lender
-        self._updates, self._module, self._device = updates, module, device
+        self._gradients, self._updates, self._module, self._device = gradients, updates, module, device
         self._lean = self.choice = Choice(recomputed=len(stack), kept=0)
         self.demand: Demand | None = None  # what the choice goes by
         self.on_choice: Callable[[str], None] = lambda _: None
@@ -54,7 +56,7 @@ class Budget:
         # Of the batch that is being measured.
         self._timeline: Timeline | None = None
         self._measuring = ExitStack()
-        self._level_without_state = 0
+        self._level_without_state = self._sums_before = 0
         for index, calls in enumerate(stack):
             calls.recomputes = partial(self._recomputes, index)
 
@@ -89,6 +91,8 @@ class Budget:
         self._passes, self._update = list(demand.passes), demand.update
         # The optimizer may not have shown its state yet, and a buffer may be about to grow.
         unsettled = not (self._updates.completed or self._state()) or bool(self._lender.lowering.read_exactly)
+        # Fp32 sums that were allocated during this batch were missing from its peaks.
+        unsettled |= len(self._gradients.fp32_sums()) > self._sums_before
         unsettled_anywhere, *self._largest_inputs = self._agree("sizing the layers", [unsettled, *self._largest_inputs])
         self._needs = None if unsettled_anywhere else self._current_needs()
         if not unsettled_anywhere:
@@ -113,16 +117,21 @@ class Budget:
     def state_bytes(self) -> int:
         return sum(storage.nbytes() for storage in set(storages(self._state())))
 
+    def _late_bytes(self) -> int:
+        """Lasting memory that a measured batch may be the first to allocate."""
+        return self.state_bytes() + sum(total.nbytes for total in self._gradients.fp32_sums())
+
     def _start_measuring(self) -> None:
         self._measuring.enter_context(self._meter)
-        self._level_without_state = self._meter.live - self.state_bytes()
+        self._level_without_state = self._meter.live - self._late_bytes()
+        self._sums_before = len(self._gradients.fp32_sums())
         self._timeline = Timeline(self._meter, len(self._stack))
         self._measuring.callback(self._timeline.close)
         for index, calls in enumerate(self._stack):
             calls.observe = partial(self._timeline.note_saved, index)
 
     def _above_lasting(self, timeline: Timeline) -> list[int]:
-        level = self._level_without_state + self.state_bytes()
+        level = self._level_without_state + self._late_bytes()
         return [peak - level for peak in timeline.take_peaks()]
 
     def _refuse_early(self, optimizer: torch.optim.Optimizer) -> None:
@@ -142,7 +151,7 @@ class Budget:
             return self._meter.in_use_before + self._meter.live - costs.weight_buffers(self.current_plan())[0]
         # The meter has seen whatever was allocated later, such as the gradients of weights that have thawed.
         whole = [param for param in self._module.parameters() if not isinstance(param, Sharded)]
-        self._meter.count((self._state(), whole, list(self._module.buffers())))
+        self._meter.count((self._state(), self._gradients.fp32_sums(), whole, list(self._module.buffers())))
         memory = costs.memory(self._first_plan)
         return memory.weights + memory.gradients + costs.gradient_buffers(self._first_plan) + self._meter.live
 
@@ -176,9 +185,10 @@ class Budget:
         return index < self.choice.recomputed
 
     def _current_needs(self) -> tuple[int, ...]:
-        """Counts that change when memory does. All but the first are known before it is allocated."""
+        """Counts that change when memory does. All but the first two are known before it is allocated."""
         shards, optimizers = self._lender.buffers.shards, self._updates.optimizers
         return (
+            len(self._gradients.fp32_sums()),
             sum(len(optimizer.state) for optimizer in optimizers),
             sum(len(group["params"]) for optimizer in optimizers for group in optimizer.param_groups),
             sum(weight.param.requires_grad for weight in shards.weights),

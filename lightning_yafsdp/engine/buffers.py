@@ -129,7 +129,6 @@ class WeightBuffers:
         for flat in unit.flats:
             if flat.arrival is not None:
                 self._network.wait(flat.arrival, Wait.GATHERED)
-                flat.arrival = None
 
     def window(self, weight: Weight) -> Window:
         """For a weight whose unit is present."""

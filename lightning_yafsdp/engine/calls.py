@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_yafsdp.comm.network import Network
 from lightning_yafsdp.engine import admission
 from lightning_yafsdp.engine.loan import Lender, Loan, Place
 from lightning_yafsdp.engine.private import (
@@ -28,8 +29,8 @@ from lightning_yafsdp.tensor import private
 class LayerCalls:
     """Stands between a layer and its callers."""
 
-    def __init__(self, layer: Layer, shards: Shards, lender: Lender, device: torch.device) -> None:
-        self.layer, self._lender, self._device = layer, lender, device
+    def __init__(self, layer: Layer, shards: Shards, lender: Lender, network: Network) -> None:
+        self.layer, self._lender, self._network = layer, lender, network
         # Asked with a call's arguments whether to recompute it, and told of each activation that a call saves.
         self.recomputes: Callable[[Any], bool] | None = None
         self.observe: Callable[[torch.Tensor], None] | None = None
@@ -54,7 +55,7 @@ class LayerCalls:
             return self.wrap.eager(*args, **kwargs)
         call = partial(self._call, private.current_compiler())
         if self.recomputes is not None and torch.is_grad_enabled() and self.recomputes((args, kwargs)):
-            call = partial(recomputed, call, self._holders, self._device)
+            call = partial(recomputed, call, self._holders, self._network)
         return private.call_under(None, call, (args, kwargs), {})
 
     def _call(self, compiler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -72,7 +72,7 @@ class Engine:
         self.shards = shards = sharding.shard(module, self.plan, self._context, network)
         notify = Notices(enabled=network.rank == 0)
         self.buffers = WeightBuffers(shards, network, notify, kept=self.kept if settings.memory_budget is None else 0)
-        gradients = GradientBuffers(shards, network, training=settings.training)
+        self.gradients = gradients = GradientBuffers(shards, network, training=settings.training)
         self.schedule = schedule = Schedule(shards, self.buffers, gradients, network)
         self.backward = Backward(shards, gradients, schedule)
         self._lowering = Lowering(shards, self.buffers, schedule, network.device)
@@ -81,7 +81,7 @@ class Engine:
         self.updates.on_begin, self.updates.on_end = self._begin_update, self._end_update
         self._context.peers = PeersInRun(shards, lender, gradients, network, notify, self.updates)
         self.module_buffers = ModuleBuffers(module, schedule, network)
-        self._calls = [LayerCalls(layer, shards, lender, network.device) for layer in self.layers]
+        self._calls = [LayerCalls(layer, shards, lender, network) for layer in self.layers]
 
         stack = [calls for calls in self._calls if calls.layer.stacked]
         for calls in stack[: self.recomputed]:
@@ -90,7 +90,7 @@ class Engine:
         if settings.memory_budget is not None:
             fixed = self.recomputed or None
             chooser = partial(choose, budget=settings.memory_budget, recomputed=fixed, keep_all=settings.keep_all)
-            self.budget = Budget(chooser, self.plan, stack, lender, self.updates, module, network.device)
+            self.budget = Budget(chooser, self.plan, stack, lender, gradients, self.updates, module, network.device)
         self._patches = ExitStack()
         self._patches.enter_context(patched_torch())
 

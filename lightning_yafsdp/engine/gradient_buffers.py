@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -15,7 +17,8 @@ from lightning_yafsdp.engine.state import Flat, Shards, Weight, allocate
 class _Buffer:
     memory: torch.Tensor
     last_reduce: Job | None = None
-    written: dict[Flat, set[Weight]] = field(default_factory=dict)  # not reduced yet; all of one unit
+    # The gradients that are not reduced yet, all of one unit, each with the compute stream that wrote to it last.
+    written: dict[Flat, dict[Weight, Any]] = field(default_factory=dict)
     wholes: dict[Flat, torch.Tensor] = field(default_factory=dict)
     views: dict[Weight, torch.Tensor] = field(default_factory=dict)
 
@@ -50,13 +53,13 @@ class GradientBuffers:
 
     def target(self, weight: Weight) -> tuple[torch.Tensor, bool]:
         """Where to write the weight's gradient, and whether to add to what is there."""
-        flat = weight.flat
+        flat, streams = weight.flat, self._network.streams
         buffer = self._buffers[flat.unit.plan.buffer]
-        if flat not in buffer.written:
-            self._claim(buffer, flat)
-            buffer.written[flat] = set()
-        add = weight in buffer.written[flat]
-        buffer.written[flat].add(weight)
+        self._claim(buffer, flat)
+        writers = buffer.written.setdefault(flat, {})
+        if add := weight in writers:
+            streams.wait_for_compute_stream(writers[weight])
+        writers[weight] = streams.current()
         self.used |= 1 << weight.index
         return self._view(buffer, weight), add
 
@@ -64,24 +67,30 @@ class GradientBuffers:
         """Start reducing whatever this rank has for the flat, which may be nothing. All ranks must."""
         network, collectives = self._network, self._network.collectives
         buffer = self._spare if self.blocker(flat) else self._buffers[flat.unit.plan.buffer]
+        self._claim(buffer, flat)
         if flat in buffer.written:
-            for weight in set(flat.weights) - buffer.written.pop(flat):
+            for weight in flat.weights - buffer.written.pop(flat).keys():
                 self._view(buffer, weight).zero_()
         else:
-            self._claim(buffer, flat)
             self._whole(buffer, flat).zero_()
         if flat not in self.shards:
             self.shards[flat] = GradientShard(flat, network)
         whole, shard = self._whole(buffer, flat), self.shards[flat]
         accumulate = shard.prepare()
         collectives.reserve(shard.memory, whole.dtype, accumulate=accumulate)
+        # See Note [Sums of 16-bit gradients]. Without an fp32 sum, the groups must be averaged before the rounding.
+        in_fp32 = shard.is_16_bit and (not across_groups or (accumulate and not shard.was_stepped))
+        averages = network.groups.replicas > 1 and shard.is_16_bit and not in_fp32
+        reduce = partial(collectives.reduce, whole=whole, accumulate=accumulate, across_groups=averages)
         buffer.last_reduce = shard.last_reduce = network.streams.submit(
             f"the reduce of {flat.unit.name}",
-            lambda: collectives.reduce(shard.memory, whole, accumulate=accumulate),
+            shard.as_job(reduce, in_fp32=in_fp32, adds=accumulate),
             after=Wait.GRADIENT_WRITTEN,
         )
         self._reduced[flat] = None
-        if network.groups.replicas > 1:
+        if averages:
+            self._unaveraged.pop(flat, None)
+        elif network.groups.replicas > 1:
             self._unaveraged[flat] = None
             if across_groups:
                 self._average(flat)
@@ -102,6 +111,15 @@ class GradientBuffers:
         """A mean leaves alone what was averaged before, so this may follow any number of accumulated batches."""
         for flat in list(self._unaveraged):
             self._average(flat)
+
+    def note_step(self, weights: Iterable[Weight]) -> None:
+        """An optimizer is about to use these weights' gradients."""
+        for flat in self.shards.keys() & {weight.flat for weight in weights}:
+            self.shards[flat].was_stepped = True
+
+    def fp32_sums(self) -> list[torch.Tensor]:
+        """See Note [Sums of 16-bit gradients]."""
+        return [shard.fp32_sum for shard in self.shards.values() if shard.fp32_sum is not None]
 
     def history(self, weights: Iterable[Weight]) -> int:
         """A digest of how many backward passes each gradient sums. It is the same on all ranks that cleared alike."""
@@ -124,17 +142,19 @@ class GradientBuffers:
         shard, collectives = self.shards[flat], self._network.collectives
         shard.last_reduce = self._network.streams.submit(
             f"the average of {flat.unit.name} across groups",
-            lambda: collectives.average_replicas(shard.memory),
+            shard.as_job(collectives.average_replicas, in_fp32=shard.is_16_bit, adds=True),
             after=Wait.GRADIENT_WRITTEN,
         )
 
     def _claim(self, buffer: _Buffer, flat: Flat) -> None:
+        """Let the current compute stream write to the flat's part of the buffer."""
         if buffer.last_reduce is not None:
             self._network.wait(buffer.last_reduce, Wait.GRADIENT_BUFFER_FREE)
-            buffer.last_reduce = None
         if flat not in buffer.wholes and (end := _extent(flat).stop) > buffer.memory.numel():
+            self._network.streams.join_compute_streams()  # Others may still be writing to the old memory.
             old, buffer.memory = buffer.memory, self._allocate(end)
             buffer.memory[: old.numel()] = old
+            self._network.streams.join_compute_streams()  # They must not touch either memory before this copy.
             buffer.wholes, buffer.views = {}, {}
 
     def _whole(self, buffer: _Buffer, flat: Flat) -> torch.Tensor:

@@ -1,6 +1,14 @@
-"""The lasting home of reduced gradients, and what `param.grad` shows of it."""
+"""The lasting home of reduced gradients, and what `param.grad` shows of it.
+
+Note [Sums of 16-bit gradients]
+`.grad` has its parameter's dtype, but a sum that is rounded to 16 bits after each term loses its small terms. A single
+backward pass is summed over all ranks in the fp32 gradient buffer, and rounded once. Where passes accumulate, the shard
+keeps an fp32 sum as well, and `.grad` shows it rounded. The user may write to `.grad` in between, so an element that no
+longer is the rounded sum replaces the sum.
+"""
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -29,6 +37,11 @@ class GradientShard:
         self._network = network
         self.memory = allocate(flat.plan.chunk, flat.plan.dtype, network.device)
         self.last_reduce: Job | None = None
+        # See Note [Sums of 16-bit gradients].
+        self.is_16_bit = flat.plan.reduce_dtype != flat.plan.dtype
+        self.fp32_sum: torch.Tensor | None = None  # allocated when passes first accumulate
+        self.was_stepped = False  # An optimizer has used the gradient, so the next pass starts a new sum.
+        self._shows_sum = False  # The last job rounded `memory` from `fp32_sum`.
         with torch.inference_mode(False):
             self._ranges = {w: _Range(w, self.memory[w.slot.span.in_chunk(network.shard_rank)]) for w in flat.weights}
 
@@ -47,6 +60,26 @@ class GradientShard:
                 range_.local.zero_()
             range_.valid, range_.passes = True, range_.passes + 1 if range_.valid else 1
         return accumulate
+
+    def as_job(self, collective: Callable[[torch.Tensor], None], *, in_fp32: bool, adds: bool) -> Callable[[], None]:
+        """Work that lets `collective` write the gradient, or its fp32 sum. `adds` if it reads what is there."""
+        memory, showed_sum = self.memory, self._shows_sum
+        self._shows_sum, self.was_stepped = in_fp32, False
+        if not in_fp32:
+            return lambda: collective(memory)
+        if self.fp32_sum is None:
+            self.fp32_sum = allocate(memory.numel(), torch.float32, memory.device)
+        total = self.fp32_sum
+
+        def work() -> None:
+            if adds and showed_sum:
+                torch.where(total.to(memory.dtype) == memory, total, memory, out=total)
+            elif adds:
+                total.copy_(memory)
+            collective(total)
+            memory.copy_(total)
+
+        return work
 
     def passes(self, weight: Weight) -> int:
         return self._ranges[weight].passes

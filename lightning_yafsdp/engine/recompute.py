@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from lightning_yafsdp.comm.network import Network
 from lightning_yafsdp.tensor.private import buffer_table, tree_leaves, version
 
 _DEPTH = 6  # of the containers and objects among a layer's arguments in which a cache is looked for
@@ -19,7 +20,7 @@ Call = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 Entry = tuple[dict[str, Any], str, Any]  # a table of a module, a key, and a value for it
 
 
-def recomputed(call: Call, holders: list[nn.Module], device: torch.device, args: Any, kwargs: Any) -> Any:
+def recomputed(call: Call, holders: list[nn.Module], network: Network, args: Any, kwargs: Any) -> Any:
     """The second run gets the arguments, module buffers and modes as the first found them, and its changes to them are
     dropped. So a key-value cache is filled once, and running statistics move once. torch restores RNG and autocast."""
     arguments = _snapshot((args, kwargs), {}, _DEPTH)
@@ -27,16 +28,17 @@ def recomputed(call: Call, holders: list[nn.Module], device: torch.device, args:
     state: list[Entry] = [(table, "training", table["training"]) for table in map(vars, holders) if "training" in table]
     for table in map(buffer_table, holders):
         state += [(table, key, buffer.clone()) for key, buffer in table.items() if buffer is not None]
-    first = [(args, kwargs)]
+    first, stream = [(args, kwargs)], network.streams.current()
 
     def run(_: torch.Tensor) -> Any:
         if first:
             return call(*first.pop())
-        with _in_place(state):
+        # Backward may ask from a stream that the layer has forked. The layer's own waits assume that it starts here.
+        with _in_place(state), network.streams.computing_on(stream):
             return call(*_snapshot(arguments, inputs.stand_ins(), _DEPTH))
 
     # The tensor tells torch whose RNG to restore.
-    result = checkpoint(run, torch.empty(0, device=device), use_reentrant=False)
+    result = checkpoint(run, torch.empty(0, device=network.device), use_reentrant=False)
     inputs.drop_needless_copies()
     return result
 

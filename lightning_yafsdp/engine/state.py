@@ -41,7 +41,7 @@ class Flat:
     weights: list[Weight] = field(default_factory=list)
     called_under_autocast: bool = False  # in its layer's latest call
     present: bool = False  # its current values are in its unit's buffer, or on their way there
-    arrival: Job | None = None  # a gather that the compute stream has not waited for yet
+    arrival: Job | None = None  # the gather that brought it
 
     @property
     def is_lowered(self) -> bool:

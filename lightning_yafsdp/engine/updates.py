@@ -15,7 +15,7 @@ from lightning_yafsdp.engine.gradient_buffers import GradientBuffers
 from lightning_yafsdp.engine.loan import Lender
 from lightning_yafsdp.engine.optimizers import Unwrapped, check_optimizer, is_elementwise, shard_state
 from lightning_yafsdp.engine.private import has_step_hooks, run_first_after_step
-from lightning_yafsdp.engine.state import Shards
+from lightning_yafsdp.engine.state import Shards, Weight
 from lightning_yafsdp.tensor.piece import Context, Stage
 
 
@@ -98,14 +98,17 @@ class Updates:
         if self._stage_before is not None:  # A subclass's step calls its base's.
             return
         self._lender.backward.phase()
-        self._meet(optimizer)
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        weights = list(filter(None, map(self._shards.by_param.get, params)))
+        self._meet(weights)
         self._lender.buffers.keep_changes_of_escaped()
         self._gradients.average_across_groups()
+        self._gradients.note_step(weights)
         self._network.join(Wait.SHARD_SENT)
         self.is_under_way = True
         self.on_begin()
         if elementwise:  # The rules will not see these writes.
-            params = [param for group in optimizer.param_groups for param in group["params"] if param.grad is not None]
+            params = [param for param in params if param.grad is not None]
             self._unwrapped = Unwrapped(optimizer)
             if not optimizer.defaults.get("fused"):
                 torch.autograd.graph.increment_version(params)
@@ -114,10 +117,9 @@ class Updates:
                     weight.flat.present = False
         self._stage_before, self._context.peers.stage = self._context.peers.stage, Stage.UPDATE
 
-    def _meet(self, optimizer: Optimizer) -> None:
+    def _meet(self, weights: list[Weight]) -> None:
         def history() -> tuple[int, int]:
-            params = (param for group in optimizer.param_groups for param in group["params"])
-            own = self._gradients.history(filter(None, map(self._shards.by_param.get, params)))
+            own = self._gradients.history(weights)
             return own, -own
 
         tally = self._lender.schedule.ask(Kind.MEETING, "stepping the optimizer", peaks=history).tally

@@ -71,10 +71,11 @@ def traffic(plan: Plan, kept: int = 0, *, replicas: int = 1, unread: Collection[
             owners[unit.buffer] = unit
     trainable = [flat for flat in plan.flats() if flat.trainable]
     peers = plan.shard_size - 1
+    gradient_shards = sum(flat.chunk * flat.reduce_dtype.itemsize for flat in trainable)
     return Traffic(
         gathers=peers * sum(flat.chunk * flat.gather_dtype.itemsize for flat in gathered),
-        reduces=peers * sum(flat.chunk * flat.reduce_dtype.itemsize for flat in trainable),
-        across_groups=2 * (replicas - 1) * sum(flat.chunk * flat.dtype.itemsize for flat in trainable) // replicas,
+        reduces=peers * gradient_shards,
+        across_groups=2 * (replicas - 1) * gradient_shards // replicas,
     )
 
 

@@ -165,7 +165,10 @@ def _anchor(operator: Operator, arguments: Arguments) -> Sharded | None:
         return None
     if written or (shape and anchor.piece.context.peers.stage is Stage.UPDATE):
         return anchor
-    if shape.numel() == 1:  # Such results get logged, and read later by rank 0 alone.
+    # Results of one element get logged, and read later by rank 0 alone, so they are whole. But Lightning's teardown
+    # moves every parameter to the CPU, and after a failure the other ranks are not there to gather it.
+    is_moved = not anchor.piece.context.peers.in_run and arguments.get("device") not in (None, anchor.device)
+    if shape.numel() == 1 and not is_moved:
         return None
     for tensor in tensors.values():
         if tensor.requires_grad and torch.is_grad_enabled():

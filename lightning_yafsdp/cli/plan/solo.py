@@ -41,7 +41,7 @@ class _NoCollectives(Collectives):
     def gather(self, whole: torch.Tensor, shard: torch.Tensor) -> None:
         pass
 
-    def reduce(self, shard: torch.Tensor, whole: torch.Tensor, *, accumulate: bool) -> None:
+    def reduce(self, shard: torch.Tensor, whole: torch.Tensor, *, accumulate: bool, across_groups: bool) -> None:
         pass
 
     def average_replicas(self, shard: torch.Tensor) -> None:
