@@ -25,7 +25,7 @@ test: lint ## Run ruff, mypy and the tests; ARGS goes to pytest
 	$(BIN)/python -m pytest $(ARGS)
 
 test-gpu: setup ## Run the tests that need a GPU
-	$(BIN)/python -m pytest -m gpu tests/gpu $(ARGS)
+	TEST_DEVICE=cuda $(BIN)/python -m pytest $(ARGS)
 
 lint: setup ## Run ruff and mypy
 	$(BIN)/ruff check .

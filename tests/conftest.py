@@ -1,21 +1,44 @@
 import os
 
-# A process that has started OpenMP's threads cannot fork ranks.
-os.environ["OMP_NUM_THREADS"] = "1"
-# Nor can one that has seen a GPU. The tests in gpu/ start fresh processes, and give them the devices back.
-os.environ.setdefault("TESTS_HIDDEN_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
-os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+import devices  # isort: skip (it prepares the process for the import of torch)
+import pytest
+import torch
 
-import race_checker  # (it imports torch, which reads the setting above)
+import race_checker
 import ranks
 
-ranks.AROUND_EVERY_RANK.append(race_checker.checking)
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+if not devices.ON_GPU:
+    ranks.AROUND_EVERY_RANK.append(race_checker.checking)
+
+# A test runs on the devices that its closest marker stands for. Without one it runs on the CPU.
+DEVICES_OF = {
+    "cpu": {"cpu"},
+    "gpu": {"simulated", "cuda"},
+    "simulated_gpu": {"simulated"},
+    "any_device": {"cpu", "simulated", "cuda"},
+}
 
 
 def pytest_sessionstart():
-    """Autograd counts devices at its first use, and a process that has found one cannot fork ranks. In a CUDA build
-    of torch, fake tensors make it find one."""
-    import torch
+    if devices.NAME == "cuda" and not devices.gpu_count():
+        pytest.exit("TEST_DEVICE=cuda, but torch sees no GPU.", returncode=1)
+    if not devices.ON_GPU:
+        # Autograd counts devices at its first use, and a process that has found one cannot fork ranks. In a CUDA
+        # build of torch, fake tensors make it find one.
+        torch.ones((), requires_grad=True).backward()
 
-    torch.ones((), requires_grad=True).backward()
+
+def pytest_report_header():
+    return f"device: {devices.NAME}"
+
+
+def pytest_collection_modifyitems(config, items):
+    def runs_here(item):
+        marker = next((marker.name for marker in item.iter_markers() if marker.name in DEVICES_OF), "cpu")
+        return devices.NAME in DEVICES_OF[marker]
+
+    config.hook.pytest_deselected(items=[item for item in items if not runs_here(item)])
+    items[:] = filter(runs_here, items)
+    for item in items if devices.OBSTACLE else ():
+        item.add_marker(pytest.mark.skip(f"There is no simulated GPU: {devices.OBSTACLE}."))

@@ -26,6 +26,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_leaves_with_path, tree_map
 
+import devices
 from lightning_yafsdp import YaFSDPStrategy
 from ranks import RankFailure, rank, run_ranks, world_size
 
@@ -159,14 +160,14 @@ class Run:
 
 def quiet_trainer(strategy, **arguments):
     off = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary", "use_distributed_sampler")
-    devices = torch.distributed.get_world_size() if torch.distributed.is_initialized() else world_size()
+    count = torch.distributed.get_world_size() if torch.distributed.is_initialized() else world_size()
     defaults = dict.fromkeys(off, False) | {"max_epochs": 1, "num_sanity_val_steps": 0}
-    return L.Trainer(accelerator="cpu", devices=devices, strategy=strategy, **defaults | arguments)
+    return L.Trainer(strategy=strategy, **devices.placement(count) | defaults | arguments)
 
 
 class Suite:
-    def __init__(self, ranks=2, *, checked=True, **defaults):
-        self.ranks, self.checked, self.defaults = ranks, checked, defaults
+    def __init__(self, ranks=2, *, checked=True, marker=pytest.mark.any_device, **defaults):
+        self.ranks, self.checked, self.marker, self.defaults = ranks, checked, marker, defaults
         self.cases = {}
         self._outcomes = {}
 
@@ -183,6 +184,7 @@ class Suite:
         return body
 
     def as_test(self):
+        @self.marker
         @pytest.mark.parametrize("name", self.cases)
         def test(name, request):
             selected = [item.callspec.params["name"] for item in request.session.items if item.obj is test]
@@ -240,6 +242,7 @@ def _observe(run):
             stack.enter_context(mock.patch("lightning_yafsdp.engine.linear.DIRECT_FROM", 0))
             stack.enter_context(mock.patch("lightning_yafsdp.plan.layout.BIG", 1))
         run.fit(case.body()) if isinstance(case.body, type) else case.body(run)
+    devices.check()
     return list(_seen), messages
 
 

@@ -7,9 +7,9 @@ from unittest import mock
 
 import lightning as L
 import torch
-from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 
+import devices
 from lightning_yafsdp import YaFSDPStrategy
 from lightning_yafsdp.comm.streams import Streams
 from lightning_yafsdp.engine import linear
@@ -158,19 +158,15 @@ def _own_part(gradient):
     return None if gradient is None else (range(gradient.numel()), gradient.flatten().clone())
 
 
-def make_trainer(program, *, strategy=None, backend=None, **options):
-    if strategy == "ddp":
-        strategy = DDPStrategy(process_group_backend=backend)
+def make_trainer(program, *, strategy=None, **options):
     strategy = strategy or YaFSDPStrategy(
         zero_stage=program.zero_stage,
         activation_checkpointing=program.recomputed,
         shard_size=program.shard_size,
-        process_group_backend=backend,
         timeout=120,
     )
     defaults = {
-        "accelerator": "cpu",
-        "devices": program.ranks,
+        **devices.placement(program.ranks),
         "max_epochs": 1,
         "accumulate_grad_batches": program.accumulation,
         "gradient_clip_val": program.clip,

@@ -27,7 +27,7 @@ import torch.distributed as dist
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _python_dispatch as modes
 
-from lightning_yafsdp.comm import network
+from lightning_yafsdp.comm import abort, network
 from lightning_yafsdp.comm.collectives import DirectCollectives
 from lightning_yafsdp.comm.streams import ThreadStreams
 from lightning_yafsdp.engine.buffers import Window
@@ -303,7 +303,7 @@ def checking():
         with (
             mock.patch.object(network, "make_streams", make_checked_streams),
             # Cutting a group is meant to get in the way of its jobs.
-            mock.patch.object(network, "_cut", modes._disable_current_modes()(network._cut)),
+            mock.patch.object(abort, "cut_gloo", modes._disable_current_modes()(abort.cut_gloo)),
             mock.patch.object(Window, "__init__", open_known_window),
             mock.patch.object(DirectCollectives, "reserve", reserve_scratch),
         ):

@@ -16,7 +16,9 @@ from pathlib import Path
 import lightning as L
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_map_only
 
+import devices
 import lightning_yafsdp  # noqa: F401  (before the fork)
 
 # Each is called in every rank, and returns a context manager that is entered around the rank's work.
@@ -96,6 +98,10 @@ def _logs(ranks):
     return "\n".join(f"--- rank {index}, status {rank.status}\n{rank.log[-8000:]}" for index, rank in enumerate(ranks))
 
 
+def _on_cpu(result):
+    return tree_map_only(torch.Tensor, torch.Tensor.cpu, result) if devices.ON_GPU else result
+
+
 def _be_rank(work, rank, count, port, stem, checked):
     status = 1
     try:
@@ -105,7 +111,8 @@ def _be_rank(work, rank, count, port, stem, checked):
         sys.stdout = sys.stderr = os.fdopen(log, "w", buffering=1)
         os.chdir(stem.parent)
         _own.update(rank=rank, count=count)
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE=str(count))
+        devices.enter(rank, count)
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         L.pytorch.utilities.rank_zero_only.rank = rank
         warnings.simplefilter("ignore")
@@ -117,7 +124,11 @@ def _be_rank(work, rank, count, port, stem, checked):
         torch.manual_seed(0)
         for around in AROUND_EVERY_RANK if checked else ():
             work = around()(work)
-        stem.with_suffix(".result").write_bytes(pickle.dumps(work()))
+        try:
+            result = work()
+        finally:
+            devices.check()
+        stem.with_suffix(".result").write_bytes(pickle.dumps(_on_cpu(result)))
         if dist.is_initialized():
             dist.barrier()
         status = 0

@@ -1,6 +1,7 @@
 """A small model and a quiet Trainer for tests of failures and launchers, and a way to run scenarios side by side."""
 
 import contextlib
+import functools
 import os
 import pickle
 import time
@@ -10,8 +11,9 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+import devices
 from lightning_yafsdp import YaFSDPStrategy
-from ranks import start_ranks
+from ranks import run_ranks, start_ranks
 
 with contextlib.suppress(ImportError):
     import s3fs  # noqa: F401  (ModelCheckpoint would import it on rank 0 alone, while the others' timeout runs)
@@ -19,7 +21,7 @@ with contextlib.suppress(ImportError):
 PATIENCE = 180
 WIDTH = 13
 QUIET = {
-    "accelerator": "cpu",
+    "accelerator": devices.TYPE,
     "logger": False,
     "enable_progress_bar": False,
     "enable_model_summary": False,
@@ -91,28 +93,34 @@ class Uneven:
         return len(self.batches)
 
 
+@functools.cache
 def weights_after(steps, width=WIDTH):
     """What training on `SameBatch` gives, by plain torch."""
-    model, batch = Model(width), SameBatch(width).batch
-    optimizer = model.configure_optimizers()
-    for _ in range(steps):
-        optimizer.zero_grad()
-        model.loss(batch).backward()
-        optimizer.step()
-    return model.state_dict()
+
+    def train():
+        model, batch = Model(width), SameBatch(width).batch
+        optimizer = model.configure_optimizers()
+        for _ in range(steps):
+            optimizer.zero_grad()
+            model.loss(batch).backward()
+            optimizer.step()
+        return model.state_dict()
+
+    # Where there is a GPU, a process that has run backward can no longer fork ranks.
+    return run_ranks(train, 1)[0] if devices.ON_GPU else train()
 
 
 def step_held_by(path, width=WIDTH):
     """The step of a checkpoint of training on `SameBatch`, after checking that all weights are of that step."""
-    saved = torch.load(path)
+    saved = torch.load(path, map_location="cpu")
     torch.testing.assert_close(dict(saved["state_dict"]), dict(weights_after(saved["global_step"], width)))
     return saved["global_step"]
 
 
-def make_trainer(devices, strategy=None, *, timeout=PATIENCE, **args):
+def make_trainer(count, strategy=None, *, timeout=PATIENCE, **args):
     saves = any(isinstance(callback, L.pytorch.callbacks.Checkpoint) for callback in args.get("callbacks", ()))
-    args = QUIET | {"enable_checkpointing": saves, "max_epochs": 1} | args
-    return L.Trainer(devices=devices, strategy=strategy or YaFSDPStrategy(timeout=timeout), **args)
+    args = QUIET | devices.placement(count) | {"enable_checkpointing": saves, "max_epochs": 1} | args
+    return L.Trainer(strategy=strategy or YaFSDPStrategy(timeout=timeout), **args)
 
 
 def wait_for(condition, what):
@@ -146,6 +154,7 @@ class Scenarios:
             wait_for(has_ended, name)
         except AssertionError as error:
             raise AssertionError(f"{error}\n{self._started[name]}") from None
+        assert not any(devices.REPORTS in rank.log for rank in self._started[name].ranks), self._started[name]
         return self._started[name]
 
     def end(self):

@@ -14,11 +14,14 @@ from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+import devices
 from lightning_yafsdp import YaFSDPStrategy
 from lightning_yafsdp.checkpoint import save
 from lightning_yafsdp.comm.collectives import DirectCollectives
 from ranks import rank
 from small_runs import PATIENCE, Model, SameBatch, Scenarios, Uneven, make_trainer, step_held_by, weights_after
+
+pytestmark = pytest.mark.any_device
 
 SHORT_TIMEOUT = 15
 # Far below the other runs' timeout, and far above what an idle machine takes.
@@ -103,8 +106,8 @@ class At(Callback):
             self.act()
 
 
-def train(count, *callbacks, steps=8, val=None, ckpt_path=None, **args):
-    model = Model()
+def train(count, *callbacks, steps=8, val=None, ckpt_path=None, model=None, **args):
+    model = model or Model()
     make_trainer(count, callbacks=list(callbacks), max_steps=steps, **args).fit(
         model, SameBatch(), val, ckpt_path=ckpt_path
     )
@@ -128,7 +131,8 @@ def test_a_lost_rank_is_named(run, case):
     for words in run.last_words():
         assert "RankLostError: No answer from" in words and f"rank {case['culprit']}" in words, run
         assert "was waiting for" in words and "at step 3 (train)" in words, run
-    assert any("blocks." in words for words in run.last_words()), run
+    # A GPU's host does not wait for a layer, and so gets as far as the next vote.
+    assert devices.ON_GPU or any("blocks." in words for words in run.last_words()), run
     assert run.seconds_since("mark") < PROMPTLY
     assert [step_held_by(path) for path in run.folder.glob("*.ckpt")] == [2]
 
@@ -153,7 +157,7 @@ def lose_unawares(folder, count, culprit, act, meanwhile):
 
 @scenario(
     lose_unawares,
-    {"count": 2, "culprit": 1, "act": die, "meanwhile": stall_in_a_transfer},
+    *[{"count": 2, "culprit": 1, "act": die, "meanwhile": stall_in_a_transfer}] * (not devices.ON_GPU),
     {"count": 2, "culprit": 1, "act": die, "meanwhile": hang},
 )
 def test_a_death_is_noticed_though_no_collective_fails(run, case):
@@ -170,7 +174,8 @@ def test_a_rank_stuck_in_the_users_code_is_found_and_ended(run, case):
 
 
 def all_reduce():
-    dist.all_reduce(torch.zeros(1))
+    dist.all_reduce(total := torch.zeros(1, device=devices.TYPE))
+    total.item()
 
 
 @scenario(lose, {"count": 3, "culprit": 0, "act": all_reduce, "where": "batch end"})
@@ -222,6 +227,7 @@ def test_an_exception_ends_all_ranks_and_stays_visible(run, case):
         assert steps["rescue.ckpt"] == steps["last.ckpt"] == 3, run
 
 
+@pytest.mark.cpu  # The other rank goes on to a barrier after the run, where NCCL would wait for ever.
 @scenario(raise_and_save, {"count": 2, "culprit": 1, "where": "fit end"})
 def test_an_exception_after_the_loop_does_not_wait_for_a_save(run, case):
     assert run.last_words()[1].strip() == "ArithmeticError: the first cause", run
@@ -260,8 +266,8 @@ def test_an_exception_ends_a_rank_that_is_outside_the_engine(run, case):
     assert run.seconds_since("mark") < PROMPTLY
 
 
-def catch_and_go_on(folder, count, where):
-    trainer = make_trainer(count, callbacks=[At(where, throw, 1)], max_steps=8)
+def catch_and_go_on(folder, count, where, culprit=1):
+    trainer = make_trainer(count, callbacks=[At(where, throw, culprit)], max_steps=8)
     with pytest.raises((ArithmeticError, RuntimeError), match="the first cause"):
         trainer.fit(Model(), SameBatch())
     try:
@@ -271,11 +277,16 @@ def catch_and_go_on(folder, count, where):
     return train(count, steps=2).state_dict()
 
 
-@scenario(catch_and_go_on, {"count": 2, "where": "forward"}, {"count": 2, "where": "update"})
+@scenario(
+    catch_and_go_on,
+    {"count": 2, "where": "forward"},
+    {"count": 2, "where": "update"},
+    {"count": 2, "where": "batch end", "culprit": None},
+)
 def test_ranks_that_catch_the_exception_can_save_what_is_whole_and_train_again(run, case):
     for weights in run.results():
         torch.testing.assert_close(weights, weights_after(2))
-    if case["where"] == "forward":
+    if case["where"] != "update":
         assert step_held_by(run.folder / "caught.ckpt") == 3
     else:
         assert not (run.folder / "caught.ckpt").exists()
@@ -391,3 +402,95 @@ def test_ctrl_c_ends_all_ranks_even_in_a_deadlock(run, case):
     assert run.last_words() and all("KeyboardInterrupt" in rank.log for rank in run.ranks), run
     assert run.seconds_since("mark") < PROMPTLY
     assert all(step_held_by(path) >= 3 for path in run.folder.glob("*.ckpt"))
+
+
+# On a GPU, where the host runs ahead of the device, and NCCL's kernels wait for ever
+
+
+class Scaled(Model):
+    def __init__(self):
+        super().__init__()
+        self.logit_scale = torch.nn.Parameter(torch.ones(()))
+
+    def forward(self, x):
+        return self.logit_scale * super().forward(x)
+
+
+def end_with_a_one_element_parameter(folder, count, culprit, act):
+    train(count, At("forward", act, culprit), model=Scaled())
+
+
+@pytest.mark.gpu
+@scenario(
+    end_with_a_one_element_parameter, {"count": 2, "culprit": 1, "act": throw}, {"count": 2, "culprit": 1, "act": die}
+)
+def test_a_one_element_parameter_neither_hides_the_error_nor_delays_it(run, case):
+    for words in run.last_words():
+        assert ("the first cause" if case["act"] is throw else "No answer from rank 1") in words, run
+    assert run.seconds_since("mark") < PROMPTLY
+
+
+def start_all_reduce(group=None):
+    dist.all_reduce(torch.zeros(1, device="cuda"), group=group, async_op=True)
+
+
+def lose_with_queued_collectives(folder, count, culprit, act, shard_size=None, users=None):
+    def join_a_group(*_):
+        groups.append(dist.new_group() if users == "own group" else None)
+        dist.barrier(groups[0])
+
+    groups, joining = [], Callback()
+    joining.on_train_start = join_a_group
+    pending = At("batch end" if users else "never", lambda: rank() == culprit or start_all_reduce(*groups))
+    callbacks = joining, pending, At("backward", act, culprit), OnExceptionCheckpoint(folder, "rescue")
+    train(count, *callbacks, strategy=YaFSDPStrategy(shard_size=shard_size))
+
+
+@pytest.mark.gpu
+@scenario(
+    lose_with_queued_collectives,
+    {"count": 4, "culprit": 3, "act": die, "shard_size": 2},
+    {"count": 2, "culprit": 1, "act": die, "users": "default group"},
+    {"count": 2, "culprit": 1, "act": die, "users": "own group"},
+    {"count": 2, "culprit": 1, "act": throw, "users": "own group"},
+)
+def test_collectives_that_cannot_finish_are_aborted_and_nothing_is_saved(run, case):
+    for words in run.last_words():
+        assert ("the first cause" if case["act"] is throw else f"No answer from rank {case['culprit']}") in words, run
+    assert all("Traceback" in survivor.log for survivor in run.survivors), run
+    assert not list(run.folder.glob("*.ckpt")), run
+    assert run.seconds_since("mark") < PROMPTLY
+
+
+def raise_while_another_lags(folder, count, seconds):
+    lagging = At("batch end", partial(time.sleep, seconds), 0)
+    train(count, lagging, At("batch end", throw, 1), OnExceptionCheckpoint(folder, "rescue"))
+
+
+@pytest.mark.gpu
+@scenario(raise_while_another_lags, {"count": 2, "seconds": 3})
+def test_a_save_after_an_exception_holds_the_step_that_was_still_queued(run, case):
+    assert all("the first cause" in words for words in run.last_words()), run
+    assert step_held_by(run.folder / "rescue.ckpt") == 3
+
+
+def read_a_loss_that_never_comes(folder, count):
+    """Both hosts wait for their devices, so no vote can time out."""
+
+    def lose_a_collective():
+        trainer.strategy._network.collectives.gather = lambda *_: None
+
+    def read():
+        torch.cuda.synchronize()
+        hang()
+
+    callbacks = [At("forward", lose_a_collective, 1), At("backward", read)]
+    trainer = make_trainer(count, callbacks=callbacks, timeout=SHORT_TIMEOUT)
+    trainer.fit(Model(), SameBatch())
+
+
+@pytest.mark.simulated_gpu
+@scenario(read_a_loss_that_never_comes, {"count": 2})
+def test_a_collective_that_is_stuck_on_the_device_is_named(run, case):
+    for words in run.last_words():
+        assert "did not meet within timeout=15 s" in words and "while its GPU waits for the gather of" in words, run

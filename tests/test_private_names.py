@@ -9,8 +9,10 @@ import pytest
 import torch
 from torch import nn
 
+from lightning_yafsdp.comm import abort
 from lightning_yafsdp.engine import private as modules
 from lightning_yafsdp.tensor import private
+from ranks import rank, run_ranks
 
 
 def test_a_storages_use_count_follows_its_views():
@@ -113,3 +115,12 @@ def test_the_compiler_can_be_handed_on():
     torch.compile(lambda: look(), backend=lambda graph, _: graphs.append(graph) or graph)()
     assert compilers[0] is not None and private.current_compiler() is None and not graphs
     assert private.call_under(compilers[0], lambda x: x + 1, (torch.zeros(1),), {}) == 1 and len(graphs) == 1
+
+
+def test_all_process_groups_of_a_rank_can_be_listed():
+    def work():
+        torch.distributed.init_process_group("gloo", rank=rank(), world_size=2)
+        first_alone = torch.distributed.new_group([0])
+        assert abort.all_groups() == [torch.distributed.group.WORLD, first_alone][: 2 - rank()]
+
+    run_ranks(work)

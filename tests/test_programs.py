@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+import devices
 import programs
 import race_checker
 from ranks import rank, run_ranks
@@ -17,23 +18,26 @@ def seeds(count):
 
 def check_all(ranks, count, *, own):
     def work():
-        checker = race_checker.current()
-        checker.guards_default_group = True
+        checker = None if devices.ON_GPU else race_checker.current()
+        if checker:
+            checker.guards_default_group = True
         for seed in seeds(count):
             program = programs.draw_program(seed, ranks, own=own)
             print(program)
             programs.check(program)
-            assert checker.take_reports() == []
-        return checker.jobs_checked
+            devices.check()
+            assert not checker or (checker.jobs_checked and checker.take_reports() == [])
 
-    assert all(run_ranks(work, ranks))
+    run_ranks(work, ranks)
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize(("ranks", "count"), [(1, 4), (2, 8), (3, 3), (4, 2), (5, 1)])
 def test_all_ranks_run_the_same_program(ranks, count):
     check_all(ranks, count, own=False)
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize(("ranks", "count"), [(2, 8), (3, 3), (4, 2), (5, 1)])
 def test_each_rank_runs_a_program_of_its_own(ranks, count):
     check_all(ranks, count, own=True)
