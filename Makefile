@@ -3,15 +3,19 @@ VENV ?= .venv
 # Development uses one release of torch. The package itself declares a range.
 TORCH ?= torch==2.13.0
 ARGS ?=
+# GPU=simulated rehearses test-gpu and gpu-report on a machine without one.
+GPU ?= cuda
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+# ARGS may select tests that run on only one of the two devices. On the other, pytest then exits with 5.
+OR_NONE_SELECTED := $(if $(ARGS),|| test $$? = 5)
 
 .DEFAULT_GOAL := help
-.PHONY: help setup train bench test test-gpu lint format
+.PHONY: help setup train bench test test-gpu gpu-report lint format
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-9s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 setup: $(INSTALLED) ## Make the virtual environment and install everything
 
@@ -21,11 +25,15 @@ train: setup ## Train a small Llama on all GPUs, or on two CPU ranks; ARGS takes
 bench: setup ## Compare YaFSDP with DDP, FSDP1 and FSDP2; ARGS=--help lists the options
 	$(BIN)/python examples/bench.py $(ARGS)
 
-test: lint ## Run ruff, mypy and the tests; ARGS goes to pytest
-	$(BIN)/python -m pytest $(ARGS)
+test: lint ## Run ruff, mypy and the tests, on the CPU and on a simulated GPU; ARGS goes to pytest
+	TEST_DEVICE=cpu $(BIN)/python -m pytest $(ARGS) $(OR_NONE_SELECTED)
+	TEST_DEVICE=simulated $(BIN)/python -m pytest $(ARGS) $(OR_NONE_SELECTED)
 
-test-gpu: setup ## Run the tests that need a GPU
-	TEST_DEVICE=cuda $(BIN)/python -m pytest $(ARGS)
+test-gpu: setup ## Run the tests on CUDA and NCCL; one GPU is enough
+	TEST_DEVICE=$(GPU) $(BIN)/python -m pytest $(ARGS)
+
+gpu-report: setup ## Measure host time, memory and step time on a GPU, then run tests, in ten minutes
+	TEST_DEVICE=$(GPU) PYTHONPATH=examples $(BIN)/python tests/gpu_report.py $(ARGS)
 
 lint: setup ## Run ruff and mypy
 	$(BIN)/ruff check .

@@ -91,31 +91,35 @@ class Timed(L.LightningModule):
         return torch.optim.AdamW([p for p in self.parameters() if p.requires_grad], lr=1e-4, fused=True)
 
 
-def run_rank(rank: int, contender: str, workload: Workload, port: int, results: SimpleQueue) -> None:
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank))
-    warnings.simplefilter("ignore")
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.ERROR)
-
+def fit(contender: str, workload: Workload, **trainer_options: Any) -> Measurement:
+    """On each rank. `trainer_options` must name the accelerator and the devices."""
     # Real text, on which the loss falls: a contender that updates wrongly then shows in the losses.
     windows = ByteData(sequence_length=workload.sequence_length).training
     steps = workload.warm_up_steps + workload.timed_steps
     samples = windows[torch.arange(steps * workload.tokens_per_step // workload.sequence_length) % len(windows)]
     module = Timed(workload)
     trainer = L.Trainer(
-        accelerator=workload.accelerator,
-        devices=workload.ranks,
         strategy=build_strategy(contender, workload),
         precision=workload.precision,
         accumulate_grad_batches=workload.scenario.accumulation,
         max_epochs=1,
         barebones=True,
+        **trainer_options,
     )
     trainer.fit(module, DataLoader(TensorDataset(samples), batch_size=workload.batch_size))
-    if rank == 0:
-        seconds = [end - start for start, end in pairwise(module.step_ends)]
-        results.put(Measurement(step_seconds=seconds, losses=module.losses, peak_bytes=module.peak_bytes))
     trainer.strategy.barrier()
+    seconds = [end - start for start, end in pairwise(module.step_ends)]
+    return Measurement(step_seconds=seconds, losses=module.losses, peak_bytes=module.peak_bytes)
+
+
+def run_rank(rank: int, contender: str, workload: Workload, port: int, results: SimpleQueue) -> None:
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank))
+    warnings.simplefilter("ignore")
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    measurement = fit(contender, workload, accelerator=workload.accelerator, devices=workload.ranks)
+    if rank == 0:
+        results.put(measurement)
     dist.destroy_process_group()
 
 

@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 
 import devices  # isort: skip (it prepares the process for the import of torch)
 import pytest
@@ -18,6 +19,10 @@ DEVICES_OF = {
     "simulated_gpu": {"simulated"},
     "any_device": {"cpu", "simulated", "cuda"},
 }
+
+# A GPU machine often comes with torch and Lightning, and without Hydra, which only these files need.
+if devices.ON_GPU and find_spec("hydra") is None:
+    collect_ignore = [f"test_{name}.py" for name in ("configs", "examples", "export", "hydra", "options")]
 
 
 def pytest_sessionstart():

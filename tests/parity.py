@@ -135,6 +135,11 @@ class Case:
     big: bool = False  # take the paths of big layers
     tolerance: float = 2e-5
     slow: list | None = None  # exactly the slow-path warnings that rank 0 must log
+    not_simulated: str = ""  # what it needs that the simulated GPU lacks
+
+    @property
+    def is_skipped(self):
+        return devices.IS_SIMULATED and bool(self.not_simulated)
 
 
 @dataclass(frozen=True)
@@ -187,7 +192,10 @@ class Suite:
         @self.marker
         @pytest.mark.parametrize("name", self.cases)
         def test(name, request):
+            if self.cases[name].is_skipped:
+                pytest.skip(f"The simulated GPU lacks {self.cases[name].not_simulated}.")
             selected = [item.callspec.params["name"] for item in request.session.items if item.obj is test]
+            selected = [other for other in selected if not self.cases[other].is_skipped]
             while name not in self._outcomes:
                 self._launch([other for other in selected[selected.index(name) :] if other not in self._outcomes])
             outcome = self._outcomes[name]

@@ -1,5 +1,6 @@
 """`memory_budget`, and the summary at the start of a fit."""
 
+import gc
 import logging
 import re
 import sys
@@ -15,6 +16,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import bench_budget
+import devices
+import simulated_gpu
 from bench_budget import BATCH_SHAPES, Measured, least_budget
 from lightning_yafsdp import YaFSDPStrategy
 from lightning_yafsdp.engine.first_update import rehearse_first_step
@@ -180,7 +183,7 @@ class Watched(L.LightningModule):
         budget = self.trainer.strategy._engine.budget
         self.plans.append(budget and (budget.choice.recomputed, budget.choice.kept))
         self.measured.append(budget and budget._timeline is not None)
-        tokens = torch.tensor([list(batch.encode())]) if isinstance(batch, str) else batch
+        tokens = torch.tensor([list(batch.encode())], device=self.device) if isinstance(batch, str) else batch
         return next_token_loss(self.llama(tokens), tokens)
 
     def configure_optimizers(self):
@@ -192,7 +195,7 @@ def train(module, batches, options, **trainer_options):
     torch.manual_seed(rank())
     batches = [torch.randint(256, batch) if isinstance(batch, tuple) else batch for batch in batches]
     strategy = YaFSDPStrategy(**options)
-    common = {"accelerator": "cpu", "devices": 2, "max_epochs": 1, "barebones": True, "use_distributed_sampler": False}
+    common = devices.placement(2) | {"max_epochs": 1, "barebones": True, "use_distributed_sampler": False}
     L.Trainer(strategy=strategy, **common, **trainer_options).fit(module, DataLoader(batches, batch_size=None))
     return module
 
@@ -203,6 +206,7 @@ def refusal(module, batches, budget=1, **trainer_options):
     return named_least(caught.value)
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_ranks_take_the_same_plan_and_it_leaves_no_trace_in_the_numbers(precision):
     def work():
@@ -219,6 +223,7 @@ def test_ranks_take_the_same_plan_and_it_leaves_no_trace_in_the_numbers(precisio
     assert plans[0] == plans[4] == (4, 0) and plans[2][0] == 0 and 0 < plans[-1][0] < 4
 
 
+@pytest.mark.any_device
 def test_a_step_is_measured_again_when_it_may_need_more():
     class Thawing(L.Callback):
         def on_train_batch_start(self, trainer, module, batch, index):
@@ -238,6 +243,7 @@ def test_a_step_is_measured_again_when_it_may_need_more():
     assert thawed == [True, False, True, False]
 
 
+@pytest.mark.any_device
 def test_a_budget_is_refused_before_the_first_update_and_the_least_is_the_least():
     def work():
         module, batches = Watched(), [(2, 32)] * 3
@@ -250,6 +256,52 @@ def test_a_budget_is_refused_before_the_first_update_and_the_least_is_the_least(
         least = refusal(module, batches)
         assert len(module.plans) == 1
         train(Watched(torch.optim.Adafactor), batches[:2], {"memory_budget": least})
+
+    run_ranks(work)
+
+
+# The peak, as a GPU's allocator sees it
+
+
+def device_peak(batches, options, **trainer_options):
+    """Of a whole run, from set-up to teardown."""
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    plans = train(Watched(), batches, options, **trainer_options).plans
+    return torch.cuda.max_memory_allocated(), plans[-1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("precision", "accumulation"), [("32-true", 1), ("bf16-mixed", 2), ("bf16-true", 2)])
+def test_the_devices_peak_stays_within_the_budget_and_uses_it(precision, accumulation):
+    def work():
+        options = {"precision": precision, "accumulate_grad_batches": accumulation}
+        short, long = (1, 32), (4, 64)
+        batches = [short] * 4 + [short, long, long, long]
+        least = refusal(Watched(), [long] * 4, **options)
+        most, _ = device_peak([long] * 4, {"zero_stage": 2}, **options)
+        budgets = (least, (least + most) // 2, int(1.2 * most))
+        return [(budget, *device_peak(batches, {"memory_budget": budget}, **options)) for budget in budgets]
+
+    for results in run_ranks(work):
+        assert all(0.8 * budget < peak <= budget for budget, peak, _ in results), results
+        lean, middle, roomy = (plan for _, _, plan in results)
+        assert lean[0] > middle[0] > 0 and roomy == (0, 4)
+
+
+@pytest.mark.simulated_gpu
+def test_a_run_that_is_out_of_memory_trains_with_the_devices_capacity_as_its_budget():
+    def work():
+        batches, options = [(4, 64)] * 4, {"precision": "bf16-mixed"}
+        capacity = int(1.1 * refusal(Watched(), batches, **options))
+        expected = train(Watched(), batches, {}, **options).state_dict()
+        gc.collect()
+        simulated_gpu.set_capacity(capacity)
+        fitted = train(Watched(), batches, {"memory_budget": capacity}, **options).state_dict()
+        torch.testing.assert_close(fitted, expected, rtol=0, atol=0)
+        gc.collect()
+        with pytest.raises(torch.OutOfMemoryError):
+            train(Watched(), batches, {}, **options)
 
     run_ranks(work)
 

@@ -14,17 +14,19 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
-from omegaconf import OmegaConf
 from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.utils.data import DataLoader
 
+import devices
 import small_runs
 from lightning_yafsdp import YaFSDPStrategy
 from lightning_yafsdp.checkpoint import disk, save, sources
 from lightning_yafsdp.checkpoint.reader import Reader
 from lightning_yafsdp.checkpoint.stored import Shelf
 from ranks import rank, run_ranks, world_size
+
+pytestmark = pytest.mark.any_device
 
 DATA = Path(__file__).parent / "data"
 HAS_WEIGHTS_ONLY = "weights_only" in inspect.signature(L.Trainer.fit).parameters  # from Lightning 2.6 on
@@ -66,8 +68,7 @@ class Model(L.LightningModule):
 def fit(module=None, epochs=1, *, ddp=False, options=None, ckpt_path=None, weights_only=None, **args):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = L.Trainer(
-        accelerator="cpu",
-        devices=dist.get_world_size() if dist.is_initialized() else world_size(),
+        **devices.placement(dist.get_world_size() if dist.is_initialized() else world_size()),
         strategy="ddp_find_unused_parameters_true" if ddp else YaFSDPStrategy(**options or {}),
         max_epochs=epochs,
         use_distributed_sampler=False,
@@ -97,16 +98,16 @@ def saving(path):
 
 
 def tensors(path):
-    saved = torch.load(path, weights_only=True)
+    saved = torch.load(path, map_location="cpu", weights_only=True)
     return saved["state_dict"], saved["optimizer_states"][0]["state"], saved["global_step"]
 
 
 def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_device=False)
 
 
 def assert_close(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5, check_device=False)
 
 
 def enter_own_folder(parent):
@@ -232,7 +233,8 @@ def test_hooks_may_reorder_reshape_wrap_and_edit_tensors(tmp_path):
 
     run_ranks(work, 2)
     dcp_to_torch_save(tmp_path / "distributed-False", tmp_path / "converted")
-    ddps, *ours = (torch.load(tmp_path / name, weights_only=False) for name in ("file-True", "file-False", "converted"))
+    names = ("file-True", "file-False", "converted")
+    ddps, *ours = (torch.load(tmp_path / name, map_location="cpu", weights_only=False) for name in names)
     for saved in ours:
         assert_close((saved["extra"], list(saved["object"])), (ddps["extra"], list(ddps["object"])))
         assert type(saved["object"][0]) is nn.Parameter
@@ -371,6 +373,7 @@ def test_background_saves_hold_their_step_and_outlast_the_file_they_replace(tmp_
         assert_close(tensors(tmp_path / "all" / name), tensors(tmp_path / "ddp" / name))
 
 
+@pytest.mark.cpu
 @pytest.mark.skipif(not PRIVATE_DISK.exists(), reason="needs /proc")
 def test_ranks_read_only_their_ranges_and_need_little_memory(tmp_path):
     def peak_growth(action):
@@ -398,11 +401,29 @@ def test_ranks_read_only_their_ranges_and_need_little_memory(tmp_path):
     run_ranks(work, 2)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, {"checkpoint_format": "distributed"}, {"async_checkpoint": True}], ids=str)
+def test_a_save_and_a_load_need_little_device_memory(tmp_path, options):
+    def measure(trainer):
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        trainer.save_checkpoint(tmp_path / "saved")
+        trainer.strategy.load_model_state_dict(trainer.strategy.load_checkpoint(tmp_path / "saved"))
+        assert torch.cuda.max_memory_allocated() - before < sum(p.nbytes for p in trainer.model.parameters()) / 8
+
+    def work():
+        fit(Model(hidden=5000, depth=16), options=options, limit_train_batches=1, callbacks=[AtEpochEnd(measure)])
+
+    run_ranks(work, 2)
+
+
 def test_weights_alone_and_config_objects_in_both_formats(tmp_path):
+    omegaconf = pytest.importorskip("omegaconf")
+
     def work():
         for format in FORMATS:
             module = Model()
-            module.hparams["config"] = OmegaConf.create({"betas": [0.9, 0.95]})
+            module.hparams["config"] = omegaconf.OmegaConf.create({"betas": [0.9, 0.95]})
             trainer = fit(module, options={"checkpoint_format": format})
             trainer.save_checkpoint(tmp_path / f"{format}-all")
             del module.hparams["config"]

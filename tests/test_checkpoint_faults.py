@@ -25,6 +25,7 @@ def limit_file_size(size):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
 
 
+@pytest.mark.any_device
 def test_a_failed_save_raises_on_every_rank_and_keeps_the_previous_checkpoint(tmp_path):
     def fail_in_every_way(trainer, path):
         trainer.save_checkpoint(path)
@@ -57,6 +58,7 @@ def test_a_failed_save_raises_on_every_rank_and_keeps_the_previous_checkpoint(tm
     assert sorted(os.listdir(tmp_path / "saved")) == ["distributed", "file", "streamed"]
 
 
+@pytest.mark.any_device
 def test_a_failed_background_save_ends_the_run_and_spares_the_previous_file(tmp_path):
     def work():
         def fill_the_disk(trainer):
@@ -117,6 +119,7 @@ def test_the_parent_of_spawned_ranks_replaces_a_folder_by_a_file(tmp_path):
     assert torch.load(path) == {"step": 2} and os.listdir(tmp_path) == ["last.ckpt"]
 
 
+@pytest.mark.any_device
 def test_a_bad_checkpoint_is_refused_on_every_rank_before_any_weight_changes(tmp_path):
     def damage(name, change):
         path = tmp_path / f"{name}-{change.__name__}"

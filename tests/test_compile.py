@@ -6,6 +6,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+import devices
 from parity import MIXED, Block, Evaluated, Lit, Suite, batches, see
 
 suite = Suite(checked=False, big=True)
@@ -121,7 +122,7 @@ def compiled_block_reads_a_matrix_in_fp32(run):
     class Module(Lit):
         class block(Block):
             def forward(self, x):
-                with torch.autocast("cpu", enabled=False):
+                with torch.autocast(devices.TYPE, enabled=False):
                     exact = x.float() @ self.down.weight
                 return super().forward(x) + exact.mean(-1, keepdim=True)
 

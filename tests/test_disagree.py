@@ -14,6 +14,8 @@ from lightning_yafsdp import YaFSDPStrategy
 from ranks import rank, run_ranks
 from small_runs import WIDTH, Model, SameBatch, Uneven, batches, make_trainer, rows, weights_after
 
+pytestmark = pytest.mark.any_device
+
 
 def both_ways(program, count):
     """`program(make)` gives the same under DDP, where `make(**args)` builds a Trainer."""
@@ -83,7 +85,7 @@ class Nosy(Model):
     def sample(self):
         if rank() == self.reader:
             with torch.no_grad():
-                self.seen += [self(rows(2)), self.blocks[2].linear.weight[3].clone()]
+                self.seen += [self(rows(2).to(self.device)), self.blocks[2].linear.weight[3].clone()]
 
     on_train_start = on_train_epoch_end = on_validation_epoch_end = on_validation_end = on_train_end = sample
     on_fit_end = sample

@@ -1,14 +1,18 @@
 """examples/train.py, as a script and on forked ranks."""
 
 import csv
+import io
+import re
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
 import torch
 from hydra import compose, initialize_config_dir
 
+import devices
 import language_model
 import train
 from language_model import LanguageModel
@@ -23,14 +27,19 @@ SHORT = [
 ]
 
 
-def run_train(folder, *overrides):
+def run_train(folder, *overrides, base=SHORT):
     with initialize_config_dir(str(Path(__file__).parents[1] / "conf"), version_base="1.3"):
-        config = compose("train", [*SHORT, f"output_dir='{folder}'", *overrides])
+        config = compose("train", [*base, f"output_dir='{folder}'", *overrides])
     return train.main(config)
 
 
 def weights(checkpoint):
-    return LanguageModel.load_from_checkpoint(checkpoint).state_dict()
+    return LanguageModel.load_from_checkpoint(checkpoint, map_location="cpu").state_dict()
+
+
+def validations_in(output):
+    with (output / "logs" / "metrics.csv").open() as file:
+        return [row for row in csv.DictReader(file) if row["val_loss"]]
 
 
 def test_the_script_learns_the_users_text_and_refuses_to_sweep_ddp(tmp_path):
@@ -41,13 +50,11 @@ def test_the_script_learns_the_users_text_and_refuses_to_sweep_ddp(tmp_path):
     assert "Run this strategy without --multirun" in done.stderr
 
     (output,) = tmp_path.glob("multirun/*/*/0")
-    with (output / "logs" / "metrics.csv").open() as file:
-        rows = list(csv.DictReader(file))
-    validations = [row for row in rows if row["val_loss"]]
+    validations = validations_in(output)
     assert [int(row["step"]) + 1 for row in validations] == [10, 20, 30, 40, 45]
     assert float(validations[-1]["val_loss"]) < 0.5 * float(validations[0]["val_loss"])
     assert float(validations[-1]["val_perplexity"]) < 3
-    assert any(row["tokens_per_second"] for row in rows)
+    assert "tokens_per_second" in (output / "logs" / "metrics.csv").read_text()
     assert done.stdout.count("Sample: 'The ") == 1
     assert "step45.ckpt" in done.stdout
     assert (
@@ -74,6 +81,26 @@ def test_it_equals_ddp_and_resumes_where_it_stopped(tmp_path):
     )
     torch.testing.assert_close(whole, ddp, atol=1e-4, rtol=0)
     torch.testing.assert_close(resumed, whole, atol=0, rtol=0)
+
+
+@pytest.mark.gpu
+def test_the_gpu_config_learns_real_text_as_ddp_does_and_saves_and_samples(tmp_path):
+    def work():
+        placement = [f"trainer.{key}={value}" for key, value in devices.placement(2).items()]
+        base = ["trainer=gpu", *placement, "data.sequence_length=32", "model.sample_bytes=24"]
+        base += ["trainer.max_steps=30", "trainer.val_check_interval=10", "+trainer.limit_val_batches=4"]
+        run_train(tmp_path / "ddp", "strategy=ddp", base=base)
+        with redirect_stdout(io.StringIO()) as printed:
+            run_train(tmp_path / "yafsdp", base=base)
+        return printed.getvalue()
+
+    printed, _ = run_ranks(work, timeout=500)
+    ours, ddps = ([float(row["val_loss"]) for row in validations_in(tmp_path / name)] for name in ("yafsdp", "ddp"))
+    assert 4 > ours[0] > ours[1] > ours[2]
+    assert ours == pytest.approx(ddps, rel=0.01)
+    assert re.search(r"Sample: .The .{24}", printed) and "step30.ckpt" in printed
+    ours, ddps = (weights(tmp_path / name / "checkpoints" / "step30.ckpt") for name in ("yafsdp", "ddp"))
+    torch.testing.assert_close(ours, ddps, atol=0.02, rtol=0)
 
 
 def test_a_big_model_is_built_empty_under_yafsdp_alone(tmp_path, monkeypatch):

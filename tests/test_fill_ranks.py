@@ -10,6 +10,7 @@ from lightning.pytorch import callbacks
 from torch import nn
 from torch.utils.data import DataLoader
 
+import devices
 from lightning_yafsdp import YaFSDPStrategy, load_pretrained
 from ranks import rank, run_ranks
 
@@ -54,9 +55,9 @@ class Lit(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
-def make_trainer(strategy="yafsdp", devices=2, **options):
+def make_trainer(strategy="yafsdp", count=2, **options):
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    return L.Trainer(strategy=strategy, accelerator="cpu", devices=devices, **quiet | {"max_epochs": 1} | options)
+    return L.Trainer(strategy=strategy, **devices.placement(count) | quiet | {"max_epochs": 1} | options)
 
 
 def data():
@@ -86,6 +87,7 @@ def initial_weights(how, ranks, **options):
     return module.start
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("how", ["init_module", "meta"])
 def test_the_weights_are_rank_zeros_at_every_rank_count(how):
     (alone,) = run_ranks(lambda: initial_weights(how, 1), 1)
@@ -96,6 +98,7 @@ def test_the_weights_are_rank_zeros_at_every_rank_count(how):
         equal(weights, alone)
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
 def test_pretrained_weights_train_as_under_ddp(precision, tmp_path):
     safetensors.save_model(Net(), tmp_path / "model.safetensors")
@@ -116,6 +119,7 @@ def test_pretrained_weights_train_as_under_ddp(precision, tmp_path):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-6 if precision == "32-true" else 0.02)
 
 
+@pytest.mark.any_device
 def test_a_checkpoint_fills_what_it_has_and_the_constructor_the_rest(tmp_path):
     def resume():
         trainer, first = make_trainer(), Lit(Net())
@@ -132,6 +136,7 @@ def test_a_checkpoint_fills_what_it_has_and_the_constructor_the_rest(tmp_path):
     run_ranks(resume)
 
 
+@pytest.mark.any_device
 def test_every_rank_hears_of_a_failure(tmp_path):
     def gap():
         net = Net()
@@ -192,7 +197,7 @@ def test_no_rank_holds_the_whole_model(how, tmp_path):
 
     def measure():
         for size, layers in ((7, 2), (width, depth)):  # The small run loads the code that the big one needs.
-            trainer = make_trainer(devices=ranks)
+            trainer = make_trainer(count=ranks)
             Path("/proc/self/clear_refs").write_text("5")
             memory, read = megabytes("VmRSS"), bytes_read()
             with context(trainer, how):

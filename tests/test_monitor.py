@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+import devices
 from lightning_yafsdp import CommunicationMonitor
 from ranks import run_ranks
 
@@ -22,18 +23,19 @@ class Model(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
-def fit(strategy, monitor, devices):
+def fit(strategy, monitor, count):
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = L.Trainer(strategy=strategy, accelerator="cpu", devices=devices, max_epochs=1, callbacks=monitor, **quiet)
+    trainer = L.Trainer(strategy=strategy, max_epochs=1, callbacks=monitor, **devices.placement(count), **quiet)
     trainer.fit(Model(), DataLoader(torch.randn(12, 8)))
     return trainer
 
 
+@pytest.mark.any_device
 def test_traces_name_the_layers_and_the_monitor_logs_and_draws(tmp_path):
     picture = tmp_path / "pictures" / "streams.png"
 
     def work():
-        with torch.profiler.profile() as profile:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             trainer = fit("yafsdp", CommunicationMonitor(picture=str(picture)), 2)
         return float(trainer.callback_metrics["communication_wait"]), {event.name for event in profile.events()}
 

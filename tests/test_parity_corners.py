@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.func import functional_call
 
+import devices
 from parity import MIXED, WIDTH, Block, Evaluated, Lit, Manual, Suite, batches, see
 from ranks import rank
 
@@ -73,7 +74,7 @@ class CopiesOfRecurrentAndParametrizedLayers(Lit):
 
     def on_train_epoch_end(self):
         recurrent, normed = copy.deepcopy(self.extras)
-        see(normed(recurrent(torch.ones(2, WIDTH))[0]))
+        see(normed(recurrent(torch.ones(2, WIDTH, device=self.device))[0]))
 
 
 @case
@@ -82,7 +83,7 @@ class WholeCopyTakesTheData(Lit):
         target = copy.deepcopy(self.blocks[0])
         for slow, fast in zip(target.parameters(), self.blocks[1].parameters(), strict=True):
             slow.data = fast.data.clone()
-        see(target(torch.arange(float(WIDTH))))
+        see(target(torch.arange(float(WIDTH), device=self.device)))
 
 
 @case
@@ -132,7 +133,7 @@ class RunAgain(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx, function, x, *params):
-        ctx.function, ctx.kept, ctx.autocast = function, params[::2], torch.is_autocast_enabled("cpu")
+        ctx.function, ctx.kept, ctx.autocast = function, params[::2], torch.is_autocast_enabled(devices.TYPE)
         ctx.save_for_backward(x, *params[1::2])
         return function(x)
 
@@ -141,7 +142,7 @@ class RunAgain(torch.autograd.Function):
         x, *saved = ctx.saved_tensors
         params = [None] * (len(ctx.kept) + len(saved))
         params[::2], params[1::2] = ctx.kept, saved
-        with torch.enable_grad(), torch.autocast("cpu", enabled=ctx.autocast):
+        with torch.enable_grad(), torch.autocast(devices.TYPE, enabled=ctx.autocast):
             y = ctx.function(x := x.detach().requires_grad_())
         return None, *torch.autograd.grad(y, [x, *params], gradient, allow_unused=True)
 
@@ -238,7 +239,8 @@ class WritesThatCountNoVersion(Lit):
             if rank() == 0:
                 self.down.weight.data[0] = x.mean()
             dist.broadcast(self.down.weight.data, 0)
-            self.up.weight.data.numpy()[:3] *= 0.5
+            if not devices.ON_GPU:
+                self.up.weight.data.numpy()[:3] *= 0.5
             return super().forward(x)
 
 
@@ -296,7 +298,7 @@ def copies_made_in_the_run_are_put_to_use_after_it(run):
     run.fit(module := Module())
     for param, first in zip(module.parameters(), module.first, strict=False):
         param.data = first
-    see([type(module.head.anchor).__name__, module(torch.arange(6)[None])])
+    see([type(module.head.anchor).__name__, module.to(first.device)(torch.arange(6, device=first.device)[None])])
 
 
 def compiled_block_writes_only_in_training(run):

@@ -53,7 +53,8 @@ class BackwardToSomeInputs(Manual):
 
     def differentiate(self, tokens):
         # The same batch everywhere, as DDP shares nothing after a backward pass that reaches only some parameters.
-        self.loss(torch.arange(18).view(3, 6)).backward(inputs=[self.blocks[1].up.weight, self.head.bias])
+        loss = self.loss(torch.arange(18, device=self.device).view(3, 6))
+        loss.backward(inputs=[self.blocks[1].up.weight, self.head.bias])
         see([name for name, param in self.named_parameters() if param.grad is not None])
 
 

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations
 
+import devices
 from parity import MIXED, VOCABULARY, WIDTH, Block, Evaluated, Lit, Suite, see
 from ranks import rank
 
@@ -237,7 +238,8 @@ class StockTransformer(Evaluated):
         self.blocks = nn.Transformer(WIDTH, 2, 2, 2, 16, batch_first=True)
 
     def trunk(self, x):
-        padding = None if self.training else torch.arange(6).expand(3, 6) > 4
+        # In evaluation, padding makes torch use nested tensors, which the simulated GPU lacks.
+        padding = None if self.training or devices.IS_SIMULATED else torch.arange(6).to(x.device).expand(3, 6) > 4
         return self.blocks(x, x, src_key_padding_mask=padding)
 
 
@@ -260,7 +262,7 @@ class NestedStacksAndDictionaries(Lit):
         return self.blocks["extra"](self.blocks["trunk"][:1](x) + self.blocks["trunk"][1](x))
 
 
-@case
+@case(not_simulated="sparse tensors")
 class SparseGradients(Lit):
     def build(self):
         self.embed = nn.Embedding(VOCABULARY, WIDTH, sparse=True, padding_idx=0)

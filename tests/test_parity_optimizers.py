@@ -49,7 +49,8 @@ for name, make in {
 @case(tolerance=1e-3)
 class LimitedMemoryBfgs(Lit):
     def loss(self, tokens):
-        return super().loss(torch.arange(18).view(3, 6))  # The line search needs the same loss on all ranks.
+        # The line search needs the same loss on all ranks.
+        return super().loss(torch.arange(18, device=self.device).view(3, 6))
 
     def configure_optimizers(self):
         return optim.LBFGS(self.parameters(), lr=0.1, max_iter=2, line_search_fn="strong_wolfe")
@@ -91,13 +92,13 @@ def trust_ratio(param, state):
 
 def preconditioned(param, state):
     grad = param.grad.view(len(param), -1)
-    state["left"] = state.get("left", torch.eye(len(grad))) + grad @ grad.T
+    state["left"] = state.get("left", torch.eye(len(grad), device=grad.device)) + grad @ grad.T
     param -= 0.1 * torch.linalg.solve(state["left"], grad).view_as(param)
 
 
 def plain_state(param, state):
     if not state:
-        state["mean"] = torch.zeros(param.shape)
+        state["mean"] = torch.zeros(param.shape, device=param.device)
     state["mean"].lerp_(param.grad, 0.5)
     param.data = param.data - 0.1 * state["mean"]
 
@@ -198,7 +199,7 @@ class StateReadResetAndHooked(Lit):
         state = self.trainer.optimizers[0].state
         see(copy.deepcopy(state[self.head.weight]))
         state[self.blocks[0].up.weight]["exp_avg"][:4] = 0
-        state[self.blocks[1].up.weight]["exp_avg"] = torch.zeros(self.blocks[1].up.weight.shape)
+        state[self.blocks[1].up.weight]["exp_avg"] = torch.zeros(self.blocks[1].up.weight.shape, device=self.device)
         del state[self.blocks[2].up.weight]
 
 

@@ -10,6 +10,7 @@ from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities.model_summary import ModelSummary
 from torch import nn
 
+import devices
 from parity import MIXED, VOCABULARY, WIDTH, Block, Evaluated, Lit, Suite, batches, see
 from ranks import rank
 
@@ -93,7 +94,8 @@ def model_summary_on_rank_zero_with_an_example(run):
 @case(slow=[])
 class LayersMadeInConfigureModel(Lit):
     def configure_model(self):
-        self.blocks.append(Block())
+        with torch.device("cpu"):  # DDP would build it on the GPU, with that device's random numbers.
+            self.blocks.append(Block())
 
 
 # Precision
@@ -118,7 +120,7 @@ class IslandsOfFp32(Lit):
 
         def forward(self, x):
             see([x.dtype, self.up.weight.dtype])
-            with torch.autocast("cpu", enabled=False):
+            with torch.autocast(devices.TYPE, enabled=False):
                 gate = self.router(x.float()).sigmoid()
             return super().forward(x) * gate + self.exact.weight.exp().mean(0) * self.exact.bias
 
@@ -133,8 +135,8 @@ def scaled_case(fused):
             def configure_optimizers(self):
                 return torch.optim.AdamW(self.parameters(), eps=1e-3, fused=fused)
 
-        scaler = torch.amp.GradScaler("cpu", init_scale=256)
-        run.fit(Module(), plugins=MixedPrecision("16-mixed", "cpu", scaler), **{} if fused else CLIPPED)
+        scaler = torch.amp.GradScaler(devices.TYPE, init_scale=256)
+        run.fit(Module(), plugins=MixedPrecision("16-mixed", devices.TYPE, scaler), **{} if fused else CLIPPED)
         assert see(scaler.get_scale()) == 128
 
     case(overflow_in_one_shard, variant="fused" if fused else "clipped", tolerance=1e-3)
@@ -151,7 +153,7 @@ def users_precision_plugin_is_used(run):
             return super().pre_backward(tensor / 2, module)
 
         def forward_context(self):
-            return torch.autocast("cpu", torch.bfloat16)
+            return torch.autocast(devices.TYPE, torch.bfloat16)
 
     run.fit(Lit(), plugins=Halving())
 
@@ -200,7 +202,7 @@ def backbone_finetuning(run):
 
         def loss(self, tokens):
             # The same batch everywhere, as DDP does not share the gradients of what was frozen at the start.
-            return super().loss(torch.arange(18).view(3, 6))
+            return super().loss(torch.arange(18, device=self.device).view(3, 6))
 
     run.fit(Module(), max_epochs=2, callbacks=callbacks.BackboneFinetuning(1))
 
@@ -274,7 +276,7 @@ class EpochCutShortByAHook(Lit):
         return -1 if index == 2 else None
 
     def training_step(self, tokens, index):
-        loss = F.mse_loss(self(tokens), torch.zeros(()).expand(3, 6, VOCABULARY))
+        loss = F.mse_loss(self(tokens), torch.zeros((), device=self.device).expand(3, 6, VOCABULARY))
         self.log("loss", loss, on_epoch=True, sync_dist=True)
         return {"loss": loss, "tokens": tokens}
 

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
+import devices
 from parity import MIXED, VOCABULARY, WIDTH, Block, Evaluated, Lit, Suite, batches, see
 from ranks import rank
 
@@ -30,7 +31,7 @@ def also_mixed(body):
 class ModelCalledFromHooks(Evaluated):
     def look(self, *_, **__):
         with torch.no_grad():
-            see(self(TOKENS))
+            see(self(TOKENS.to(self.device)))
 
     on_fit_start = on_train_start = on_train_batch_start = on_before_backward = on_after_backward = look
     on_before_optimizer_step = on_before_zero_grad = on_train_batch_end = on_validation_epoch_end = look
@@ -91,13 +92,15 @@ class ReadInEveryWay(Lit):
     def on_train_batch_end(self, *_):
         weight, bias = self.blocks[1].up.weight, self.head.bias
         see([weight.tolist(), bias[3].item(), float(weight.detach()[1, 2]), f"{weight.norm():.3f}", len(weight)])
-        see([torch.tensor(array) for array in (weight.detach().cpu().numpy(), np.asarray(bias.data))])
-        see([float(np.linalg.norm(weight.grad.numpy())), weight.shape, weight.numel(), weight.stride(), weight.nbytes])
+        see([torch.tensor(array) for array in (weight.detach().cpu().numpy(), np.asarray(bias.data.cpu()))])
+        see([float(np.linalg.norm(weight.grad.cpu().numpy()))])
+        see([weight.shape, weight.numel(), weight.stride(), weight.nbytes])
         see([weight.std(), weight.grad.abs().max(), weight.median(), weight.argmax(), torch.histc(weight.detach())])
         see([weight.T, weight.sum(0), weight.flatten()[5:200:7], list(bias), weight[weight > 0], weight.half()])
         see([torch.equal(weight, weight.clone()), torch.allclose(bias, bias + 1), bool(weight.isfinite().all())])
         see([torch.linalg.svdvals(weight), weight.topk(2).values, torch.cat([weight, weight.grad]), weight.var()])
-        see([(weight == 0).sum(), torch.count_nonzero(weight), weight.grad.to_sparse(), weight.view(torch.int32) * 0])
+        see([(weight == 0).sum(), torch.count_nonzero(weight), weight.view(torch.int32) * 0])
+        see((weight.grad.cpu() if devices.IS_SIMULATED else weight.grad).to_sparse())
         see([torch.tensor(weight.data), torch.as_tensor(bias, dtype=torch.float64), nn.Parameter(bias.data.clone())])
         see([isinstance(weight, nn.Parameter), weight.is_leaf, weight.is_contiguous(), weight.type()])
 
@@ -164,8 +167,8 @@ class CopiedAndPickled(Lit):
     def on_train_batch_end(self, *_):
         twin, pickled = copy.deepcopy(self.blocks), pickle.loads(pickle.dumps(self.blocks[1]))
         nn.init.zeros_(twin[0].up.weight)
-        x = torch.ones(WIDTH)
-        see([twin[0](x), twin[3](x), pickled(x), self.blocks[0](x), copy.copy(self.blocks[2])(x)])
+        x = torch.ones(WIDTH, device=self.device)
+        see([twin[0](x), twin[3](x), pickled.to(self.device)(x), self.blocks[0](x), copy.copy(self.blocks[2])(x)])
 
 
 @also_mixed
@@ -219,7 +222,7 @@ class WrittenInEveryWay(Lit):
         d.up.weight.copy_(a.up.weight)
         torch.mul(a.down.weight, 0.9, out=d.down.weight)
         self.embed.weight.div_(self.embed.weight.norm(dim=1, keepdim=True))
-        self.head.bias.data.view(-1).add_(torch.linspace(0, 0.1, VOCABULARY))
+        self.head.bias.data.view(-1).add_(torch.linspace(0, 0.1, VOCABULARY, device=self.device))
 
 
 @case
@@ -296,14 +299,14 @@ class GradientsEditedAndReplaced(Lit):
         b.grad = b.grad - b.grad.mean(dim=1, keepdim=True)
         c.grad = None
         d.grad.data = a.grad.data.sign() * 0.01
-        self.head.weight.grad = torch.full((VOCABULARY, WIDTH), 0.01)
-        self.embed.weight.grad.nan_to_num_().mul_(torch.arange(WIDTH) % 2)
+        self.head.weight.grad = torch.full((VOCABULARY, WIDTH), 0.01, device=self.device)
+        self.embed.weight.grad.nan_to_num_().mul_(torch.arange(WIDTH, device=self.device) % 2)
 
 
 @case
 class ModuleMovedWhereItAlreadyIs(Lit):
     def on_train_batch_end(self, *_):
-        self.to("cpu").float().cpu()
+        getattr(self.to(self.device).float(), devices.TYPE)()
         self.blocks.zero_grad(set_to_none=False)
 
 
@@ -325,7 +328,8 @@ class MaxNormEmbedding(Lit):
         self.embed.max_norm = 1.0
 
     def forward(self, tokens):
-        self.embed(torch.arange(VOCABULARY))  # Otherwise each rank renormalises other rows, and DDP's ranks drift.
+        # Otherwise each rank renormalises other rows, and DDP's ranks drift.
+        self.embed(torch.arange(VOCABULARY, device=self.device))
         return super().forward(tokens)
 
 
@@ -344,7 +348,7 @@ class BlockWritesItsOwnWeights(Lit):
 class MaskedThroughDataOnEveryCall(Lit):
     class block(Block):
         def forward(self, x):
-            self.up.weight.data *= torch.arange(WIDTH) % 3 > 0
+            self.up.weight.data *= torch.arange(WIDTH, device=x.device) % 3 > 0
             return super().forward(x)
 
     def loss(self, tokens):

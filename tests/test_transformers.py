@@ -29,7 +29,8 @@ SEQ2SEQ |= {
 
 
 def noise(tokens, *shape):
-    return torch.randn(len(tokens), *shape, generator=torch.Generator().manual_seed(int(tokens.sum())))
+    generator = torch.Generator().manual_seed(int(tokens.sum()))
+    return torch.randn(len(tokens), *shape, generator=generator).to(tokens.device)
 
 
 def text(tokens):
@@ -53,7 +54,9 @@ def captions(tokens):
 
 
 def illustrated(tokens):
-    return text(torch.cat([torch.full((len(tokens), 4), 31), tokens], 1)) | {"pixel_values": noise(tokens, 3, 8, 8)}
+    return text(torch.cat([tokens.new_full((len(tokens), 4), 31), tokens], 1)) | {
+        "pixel_values": noise(tokens, 3, 8, 8)
+    }
 
 
 # Each has its class, its configuration, and what makes its inputs.

@@ -15,7 +15,8 @@ namespace simulated {
 
 // streams.cpp
 
-// The default stream, then a pool of normal and a pool of high priority. As in torch, a pool hands out its streams in turn.
+// The default stream, then a pool of normal and a pool of high priority. As in torch, a pool hands out its streams in
+// turn.
 constexpr int kPoolSize = 16, kStreams = 1 + 2 * kPoolSize;
 
 // A vector clock: for each stream, how many of its kernels come before some point.
@@ -68,12 +69,14 @@ c10::Allocator* pinned_allocator();
 bool is_pinned(const void* address);
 void record_stream(const void* address, c10::StreamId stream);
 void resize_storage(c10::StorageImpl& storage, size_t size);
-void check_for_races(const std::string& name, const std::vector<Access>& accesses, c10::StreamId stream, const Clock& clock);
+void check_for_races(const std::string& name, const std::vector<Access>& accesses, c10::StreamId stream,
+                     const Clock& clock);
 
 // operators.cpp
 
 Access access_to(const at::TensorBase& tensor, bool writes);
-at::TensorBase host_alias(const at::TensorBase& tensor);  // the same bytes as a CPU tensor, which does not keep them allocated
+at::TensorBase host_alias(
+    const at::TensorBase& tensor);  // the same bytes as a CPU tensor, which does not keep them allocated
 const at::Generator& default_generator(c10::DeviceIndex device);
 
 // module.cpp

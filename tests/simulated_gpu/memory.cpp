@@ -39,7 +39,8 @@ struct Memory {
 };
 
 Memory& memory = *new Memory;
-const int fork_guard = pthread_atfork([] { memory.mutex.lock(); }, [] { memory.mutex.unlock(); }, [] { memory.mutex.unlock(); });
+const int fork_guard =
+    pthread_atfork([] { memory.mutex.lock(); }, [] { memory.mutex.unlock(); }, [] { memory.mutex.unlock(); });
 
 using Lock = std::unique_lock<std::mutex>;
 
@@ -65,10 +66,12 @@ void return_to_cache(char* begin) {
   for (c10::StreamId stream : std::exchange(block.recorded, {})) block.histories.erase(stream);
   lock.unlock();
   size_t size = block.size;
-  enqueue(block.stream, {"the reuse of freed memory", {{begin, begin + size, true}}, [=] { std::memset(begin, kPoison, size); }});
+  enqueue(block.stream,
+          {"the reuse of freed memory", {{begin, begin + size, true}}, [=] { std::memset(begin, kPoison, size); }});
   lock.lock();
   std::erase_if(block.histories, [&](auto& entry) { return entry.first != block.stream; });
-  std::erase_if(block.histories[block.stream].accesses, [&](auto& entry) { return entry.second.first < block.histories[block.stream].latest; });
+  std::erase_if(block.histories[block.stream].accesses,
+                [&](auto& entry) { return entry.second.first < block.histories[block.stream].latest; });
   memory.cached[{block.stream, size}].push_back(begin);
 }
 
@@ -102,8 +105,9 @@ struct DeviceAllocator final : c10::DeviceAllocator {
     collect_finished_blocks();
     size_t size = rounded(requested);
     Lock lock(memory.mutex);
-    TORCH_CHECK_WITH(OutOfMemoryError, memory.allocated.current + size <= capacity, "CUDA out of memory. Tried to allocate ", size,
-                     " bytes, with ", memory.allocated.current, " of ", capacity, " in use.");
+    TORCH_CHECK_WITH(OutOfMemoryError, memory.allocated.current + size <= capacity,
+                     "CUDA out of memory. Tried to allocate ", size, " bytes, with ", memory.allocated.current, " of ",
+                     capacity, " in use.");
     memory.allocated.increase(size);
     auto& cached = memory.cached[{stream.id(), size}];
     if (cached.empty()) cached.push_back(new_block(size, false, stream.id()));
@@ -117,7 +121,9 @@ struct DeviceAllocator final : c10::DeviceAllocator {
   void emptyCache(c10::MempoolId_t) override {}  // Cached blocks do not count against the capacity.
   void resetAccumulatedStats(c10::DeviceIndex) override { memory.allocated.reset_accumulated(); }
   void resetPeakStats(c10::DeviceIndex) override { memory.allocated.reset_peak(); }
-  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex) override { return {capacity - memory.allocated.current, capacity}; }
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex) override {
+    return {capacity - memory.allocated.current, capacity};
+  }
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
     c10::CachingDeviceAllocator::DeviceStats stats;
     stats.allocated_bytes[0] = stats.reserved_bytes[0] = memory.allocated;
@@ -181,7 +187,8 @@ void resize_storage(c10::StorageImpl& storage, size_t size) {
 }
 
 // A race is two accesses to the same bytes from different streams, one of them a write, that no wait orders.
-void check_for_races(const std::string& name, const std::vector<Access>& accesses, c10::StreamId stream, const Clock& clock) {
+void check_for_races(const std::string& name, const std::vector<Access>& accesses, c10::StreamId stream,
+                     const Clock& clock) {
   auto describe = [](const std::string& kernel, bool writes, c10::StreamId on) {
     return c10::str(kernel, writes ? " writes" : " reads", " on stream ", on);
   };
@@ -195,7 +202,8 @@ void check_for_races(const std::string& name, const std::vector<Access>& accesse
       for (const auto& [range, last] : history.accesses) {
         const auto& [begin, end, writes] = range;
         if (last.first > clock[other] && (writes || access.writes) && begin < access.end && access.begin < end)
-          race = c10::str("race: ", describe(name, access.writes, stream), ", and does not wait while ", describe(last.second, writes, other));
+          race = c10::str("race: ", describe(name, access.writes, stream), ", and does not wait while ",
+                          describe(last.second, writes, other));
       }
     }
     History& own = block->histories[stream];

@@ -36,7 +36,8 @@ struct Work final : c10d::Work {
 class Backend final : public c10d::Backend {
  public:
   // The communicator is never released, because a kernel or a destructor may run on a thread without the GIL.
-  Backend(int rank, int size, py::object communicator) : c10d::Backend(rank, size), communicator_(communicator.release()) {}
+  Backend(int rank, int size, py::object communicator)
+      : c10d::Backend(rank, size), communicator_(communicator.release()) {}
 
   const std::string getBackendName() const override { return "nccl"; }
   void setSequenceNumberForGroup() override {}
@@ -47,18 +48,23 @@ class Backend final : public c10d::Backend {
   WorkPointer allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
     return collective("all_reduce", options.reduceOp.op_, tensors, tensors, options.asyncOp);
   }
-  WorkPointer allgather(std::vector<Tensors>& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) override {
+  WorkPointer allgather(std::vector<Tensors>& outputs, Tensors& inputs,
+                        const c10d::AllgatherOptions& options) override {
     return collective("all_gather", 0, inputs, outputs[0], options.asyncOp);
   }
   WorkPointer _allgather_base(at::Tensor& output, at::Tensor& input, const c10d::AllgatherOptions& options) override {
-    TORCH_CHECK(output.numel() == input.numel() * size_, "output tensor size must be equal to world_size times input tensor size");
+    TORCH_CHECK(output.numel() == input.numel() * size_,
+                "output tensor size must be equal to world_size times input tensor size");
     return collective("all_gather", 0, {input}, {output}, options.asyncOp);
   }
-  WorkPointer reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs, const c10d::ReduceScatterOptions& options) override {
+  WorkPointer reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
+                             const c10d::ReduceScatterOptions& options) override {
     return collective("reduce_scatter", options.reduceOp.op_, inputs[0], outputs, options.asyncOp);
   }
-  WorkPointer _reduce_scatter_base(at::Tensor& output, at::Tensor& input, const c10d::ReduceScatterOptions& options) override {
-    TORCH_CHECK(input.numel() == output.numel() * size_, "input tensor must be the same size as output size times world size");
+  WorkPointer _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                                   const c10d::ReduceScatterOptions& options) override {
+    TORCH_CHECK(input.numel() == output.numel() * size_,
+                "input tensor must be the same size as output size times world size");
     return collective("reduce_scatter", options.reduceOp.op_, {input}, {output}, options.asyncOp);
   }
   WorkPointer barrier(const c10d::BarrierOptions& options) override {
@@ -86,7 +92,8 @@ class Backend final : public c10d::Backend {
   }
 
  private:
-  WorkPointer collective(const std::string& kind, int64_t detail, const Tensors& inputs, const Tensors& outputs, bool is_async) {
+  WorkPointer collective(const std::string& kind, int64_t detail, const Tensors& inputs, const Tensors& outputs,
+                         bool is_async) {
     TORCH_CHECK_WITH(DistBackendError, !is_aborted_, "NCCL communicator was aborted on rank ", rank_, ".");
     c10::Stream stream = current_stream(inputs[0].device().index());
     if (!stream_) {  // The first collective blocks the host until all ranks have come.
@@ -112,7 +119,8 @@ class Backend final : public c10d::Backend {
       }
       return result;
     };
-    auto run = [communicator = communicator_, number = launched_.size(), kind, detail, in = aliases(inputs, false), out = aliases(outputs, true)] {
+    auto run = [communicator = communicator_, number = launched_.size(), kind, detail, in = aliases(inputs, false),
+                out = aliases(outputs, true)] {
       py::gil_scoped_acquire gil;
       communicator.attr("run")(number, kind, detail, in, out);
     };
@@ -169,7 +177,8 @@ PYBIND11_MODULE(_simulated_gpu, module) {
   module.def("is_capturing", [] { return is_capturing(current_stream().id()); });
   module.def("set_capacity", [](size_t size) { capacity = size; });
   module.def("forbid_host_waits", [](bool forbidden) { forbids_host_waits = forbidden; });
-  module.def("resize_storage", [](c10::Storage storage, size_t size) { resize_storage(*storage.unsafeGetStorageImpl(), size); });
+  module.def("resize_storage",
+             [](c10::Storage storage, size_t size) { resize_storage(*storage.unsafeGetStorageImpl(), size); });
   module.def("peek", [](const at::Tensor& tensor) { return at::Tensor(host_alias(tensor)).clone(); });
 }
 

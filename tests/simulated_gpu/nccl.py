@@ -13,7 +13,7 @@ from datetime import timedelta
 import _simulated_gpu as native
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
+from torch.distributed import device_mesh, distributed_c10d
 
 import simulated_gpu
 
@@ -30,6 +30,8 @@ def install():
     distributed_c10d.ProcessGroupNCCL = dist.ProcessGroupNCCL = ProcessGroupNCCL
     distributed_c10d._NCCL_AVAILABLE = True
     torch.cuda.nccl.version = lambda: (2, 28, 0)
+    # Communicators cannot be split here, so a device mesh makes new ones.
+    device_mesh.split_group = lambda split_ranks, **_: dist.new_subgroups_by_enumeration(split_ranks)[0]
 
 
 class ProcessGroupNCCL(native.Backend):

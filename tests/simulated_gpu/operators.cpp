@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/native/TensorFactories.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/is_set_to_native.h>
@@ -33,20 +34,31 @@ struct OnHost : c10::impl::ForceDispatchKeyGuard {
 
 // Memory and metadata, which the host handles at once
 
-Tensor empty(at::IntArrayRef size, optional<at::ScalarType> dtype, optional<at::Layout>, optional<at::Device> device, optional<bool>,
-             optional<at::MemoryFormat> format) {
+Tensor empty(at::IntArrayRef size, optional<at::ScalarType> dtype, optional<at::Layout>, optional<at::Device> device,
+             optional<bool>, optional<at::MemoryFormat> format) {
   c10::OptionalDeviceGuard guard(device);
-  return at::detail::empty_generic(size, device_allocator(), c10::DispatchKeySet(c10::DispatchKey::CUDA), c10::dtype_or_default(dtype), format);
+  return at::detail::empty_generic(size, device_allocator(), c10::DispatchKeySet(c10::DispatchKey::CUDA),
+                                   c10::dtype_or_default(dtype), format);
 }
 
-Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride, optional<at::ScalarType> dtype, optional<at::Layout> = {},
-                     optional<at::Device> device = {}, optional<bool> = {}) {
+Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride, optional<at::ScalarType> dtype,
+                     optional<at::Layout> = {}, optional<at::Device> device = {}, optional<bool> = {}) {
   c10::OptionalDeviceGuard guard(device);
-  return at::detail::empty_strided_generic(size, stride, device_allocator(), c10::DispatchKeySet(c10::DispatchKey::CUDA), c10::dtype_or_default(dtype));
+  return at::detail::empty_strided_generic(size, stride, device_allocator(),
+                                           c10::DispatchKeySet(c10::DispatchKey::CUDA), c10::dtype_or_default(dtype));
+}
+
+// Forward-mode autograd's zeros, which have no memory.
+Tensor zero_tensor(at::IntArrayRef size, optional<at::ScalarType> dtype, optional<at::Layout>,
+                   optional<at::Device> device, optional<bool>) {
+  at::native::ZeroTensorAllocator allocator(current_stream(device->index()).device());
+  c10::DispatchKeySet keys({c10::DispatchKey::CUDA, c10::DispatchKey::ZeroTensor});
+  return at::detail::empty_generic(size, &allocator, keys, c10::dtype_or_default(dtype), {});
 }
 
 void grow_storage(const Tensor& self) {
-  size_t needed = at::detail::computeStorageNbytes(self.sizes(), self.strides(), self.itemsize(), self.storage_offset());
+  size_t needed =
+      at::detail::computeStorageNbytes(self.sizes(), self.strides(), self.itemsize(), self.storage_offset());
   if (needed > self.storage().nbytes()) resize_storage(*self.storage().unsafeGetStorageImpl(), needed);
 }
 
@@ -68,7 +80,9 @@ Tensor& set_storage_(Tensor& self, at::Storage storage, int64_t offset, at::IntA
   return self;
 }
 
-Tensor& set_empty_(Tensor& self) { return set_storage_(self, empty({0}, {}, {}, self.device(), {}, {}).storage(), 0, {0}, {}); }
+Tensor& set_empty_(Tensor& self) {
+  return set_storage_(self, empty({0}, {}, {}, self.device(), {}, {}).storage(), 0, {0}, {});
+}
 
 // Copies
 
@@ -83,9 +97,9 @@ Tensor& copy_(Tensor& self, const Tensor& source, bool non_blocking) {
   Tensor target = self.is_cuda() ? host_alias(self) : self.alias();
   Tensor values = source.is_cuda() ? host_alias(source) : is_pageable ? source.clone() : source.alias();
   Clock done = launch(current_stream().id(), {"copy_", {access_to(source, false), access_to(self, true)}, [=] {
-                        OnHost on_host;
-                        target.copy_(values);
-                      }});
+                                                OnHost on_host;
+                                                target.copy_(values);
+                                              }});
   if (on_cpu.is_cpu() && (!non_blocking || (is_pageable && self.is_cpu()))) synchronize(done);
   return self;
 }
@@ -127,30 +141,36 @@ IValue map_tensors(const IValue& value, const std::function<Tensor(const Tensor&
 
 std::vector<Tensor> tensors_in(c10::ArrayRef<IValue> values) {
   std::vector<Tensor> tensors;
-  for (const IValue& value : values) map_tensors(value, [&](const Tensor& tensor) { return tensors.emplace_back(tensor); });
+  for (const IValue& value : values)
+    map_tensors(value, [&](const Tensor& tensor) { return tensors.emplace_back(tensor); });
   return tensors;
 }
 
 bool is_written(const c10::Argument& argument) { return argument.alias_info() && argument.alias_info()->isWrite(); }
 
-Tensor like(const Tensor& tensor) { return at::detail::empty_strided_cpu(tensor.sizes(), tensor.strides(), tensor.scalar_type()); }
+Tensor like(const Tensor& tensor) {
+  return at::detail::empty_strided_cpu(tensor.sizes(), tensor.strides(), tensor.scalar_type());
+}
 
 // One call of an operator on the device.
 class Call {
  public:
-  Call(const c10::OperatorHandle& op, torch::jit::Stack arguments) : op_(op), schema_(op.schema()), arguments_(std::move(arguments)) {
+  Call(const c10::OperatorHandle& op, torch::jit::Stack arguments)
+      : op_(op), schema_(op.schema()), arguments_(std::move(arguments)) {
     for (size_t i = 0; i < arguments_.size(); i++) {
       const c10::Argument& formal = schema_.arguments()[i];
       for (const Tensor& tensor : tensors_in(arguments_[i])) {
         bool may_be_on_cpu = (tensor.dim() == 0 && !is_written(formal)) || arguments_[i].isOptionalTensorList();
         if (tensor.is_cpu() && may_be_on_cpu) continue;
         if (!device_) device_ = tensor.device();
-        TORCH_CHECK(tensor.device() == device_, "Expected all tensors to be on the same device, but found at least two devices, ",
-                    *device_, " and ", tensor.device(), "! (in ", schema_.name(), ")");
+        TORCH_CHECK(tensor.device() == device_,
+                    "Expected all tensors to be on the same device, but found at least two devices, ", *device_,
+                    " and ", tensor.device(), "! (in ", schema_.name(), ")");
         has_unsized_output_ |= formal.is_out() && !tensor.numel();
       }
     }
-    TORCH_CHECK_NOT_IMPLEMENTED(device_ && op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU), schema_.name(), " is not simulated.");
+    TORCH_CHECK_NOT_IMPLEMENTED(device_ && op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU), schema_.name(),
+                                " is not simulated.");
     for (size_t i = 0; i < arguments_.size(); i++)
       if (*schema_.arguments()[i].type() == *c10::OptionalType::create(c10::GeneratorType::get()))
         generator_ = {i, draw_seed(arguments_[i], device_->index())};
@@ -159,11 +179,13 @@ class Call {
   torch::jit::Stack launch() {
     OnHost on_host;
     torch::jit::Stack results(schema_.returns().size());
-    bool allocates = has_unsized_output_ || !std::all_of(schema_.returns().begin(), schema_.returns().end(), is_written);
+    bool allocates =
+        has_unsized_output_ || !std::all_of(schema_.returns().begin(), schema_.returns().end(), is_written);
     if (allocates) results = allocate_outputs();
     std::vector<Access> accesses;
     for (size_t i = 0; i < arguments_.size(); i++)
-      for (const Tensor& tensor : tensors_in(arguments_[i])) accesses.push_back(access_to(tensor, is_written(schema_.arguments()[i])));
+      for (const Tensor& tensor : tensors_in(arguments_[i]))
+        accesses.push_back(access_to(tensor, is_written(schema_.arguments()[i])));
     torch::jit::Stack aliases;
     for (size_t i = 0; i < results.size(); i++) {
       for (const Tensor& tensor : tensors_in(results[i])) accesses.push_back(access_to(tensor, true));
@@ -187,7 +209,8 @@ class Call {
   // A dry run on zeros shows the outputs' sizes. Where they depend on values, the host waits for the device, as on
   // CUDA, and makes the dry run on a copy of the values. So it does if zeros fail, which also raises for bad arguments.
   torch::jit::Stack allocate_outputs() {
-    bool needs_values = op_.hasTag(at::Tag::data_dependent_output) || (op_.hasTag(at::Tag::dynamic_output_shape) && schema_.name() != "aten::index");
+    bool needs_values = op_.hasTag(at::Tag::data_dependent_output) ||
+                        (op_.hasTag(at::Tag::dynamic_output_shape) && schema_.name() != "aten::index");
     if (!needs_values) {
       try {
         return dry_run([](const Tensor& tensor) { return like(tensor).zero_(); });
@@ -202,7 +225,8 @@ class Call {
     torch::jit::Stack stand_ins = host_arguments(stand_in), results = stand_ins;
     op_.callBoxed(results);
     for (size_t i = 0; i < arguments_.size(); i++)
-      if (schema_.arguments()[i].is_out() && arguments_[i].isTensor()) resize_(arguments_[i].toTensor(), stand_ins[i].toTensor().sizes(), {});
+      if (schema_.arguments()[i].is_out() && arguments_[i].isTensor())
+        resize_(arguments_[i].toTensor(), stand_ins[i].toTensor().sizes(), {});
     for (size_t i = 0; i < results.size(); i++)
       results[i] = is_written(schema_.returns()[i]) ? IValue() : map_tensors(results[i], [&](const Tensor& tensor) {
         return empty_strided(tensor.sizes(), tensor.strides(), tensor.scalar_type(), {}, device_);
@@ -215,15 +239,20 @@ class Call {
     torch::jit::Stack stack;
     for (const IValue& argument : arguments_)
       stack.push_back(map_tensors(argument, [&](const Tensor& tensor) {
-        return tensor.is_cuda() ? replace(tensor) : tensor.unsafeGetTensorImpl()->is_wrapped_number() ? tensor : tensor.clone();
+        return tensor.is_cuda()                                    ? replace(tensor)
+               : tensor.unsafeGetTensorImpl()->is_wrapped_number() ? tensor
+                                                                   : tensor.clone();
       }));
     if (generator_) stack[generator_->first] = at::detail::createCPUGenerator(generator_->second);
     return stack;
   }
 
   const IValue& argument_returned_as(const c10::Argument& result) const {
-    auto is_it = [&](const c10::Argument& formal) { return is_written(formal) && *formal.alias_info() == *result.alias_info(); };
-    return arguments_.at(std::find_if(schema_.arguments().begin(), schema_.arguments().end(), is_it) - schema_.arguments().begin());
+    auto is_it = [&](const c10::Argument& formal) {
+      return is_written(formal) && *formal.alias_info() == *result.alias_info();
+    };
+    return arguments_.at(std::find_if(schema_.arguments().begin(), schema_.arguments().end(), is_it) -
+                         schema_.arguments().begin());
   }
 
   c10::OperatorHandle op_;
@@ -244,6 +273,7 @@ TORCH_LIBRARY_IMPL(_, CUDA, library) { library.fallback(torch::CppFunction::make
 TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   library.impl("empty.memory_format", &empty);
   library.impl("empty_strided", &empty_strided);
+  library.impl("_efficientzerotensor", &zero_tensor);
   library.impl("resize_", &resize_);
   library.impl("set_", &set_empty_);
   library.impl("set_.source_Storage", static_cast<Tensor& (*)(Tensor&, at::Storage)>(&at::native::set_));
@@ -256,11 +286,13 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   library.impl("view_as_real", &at::native::view_as_real);
   library.impl("unfold", &at::native::unfold);
   library.impl("_reshape_alias", &at::native::_reshape_alias);
-  library.impl("record_stream", [](Tensor& self, c10::Stream stream) { record_stream(self.storage().data(), stream.id()); });
+  library.impl("record_stream",
+               [](Tensor& self, c10::Stream stream) { record_stream(self.storage().data(), stream.id()); });
   library.impl("copy_", &copy_);
   library.impl("native_dropout", &native_dropout);
   // These have kernels of their own on a GPU. A build without CUDA would take them apart, or look for cuDNN.
-  for (const char* name : {"convolution", "convolution_backward", "native_layer_norm", "native_group_norm", "silu_backward"})
+  for (const char* name :
+       {"convolution", "convolution_backward", "native_layer_norm", "native_group_norm", "silu_backward"})
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<&any_operator>());
 }
 
@@ -274,11 +306,15 @@ Access access_to(const at::TensorBase& tensor, bool writes) {
 
 at::TensorBase host_alias(const at::TensorBase& tensor) {
   const c10::Storage& storage = tensor.storage();
-  size_t needed = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+  size_t needed =
+      at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
   TORCH_CHECK(needed <= storage.nbytes(), "CUDA error: an illegal memory access was encountered");
-  c10::Storage bytes(c10::Storage::use_byte_size_t(), storage.nbytes(), c10::DataPtr(storage.mutable_data(), c10::kCPU));
-  auto alias = at::detail::make_tensor_base<c10::TensorImpl>(std::move(bytes), c10::DispatchKeySet(c10::DispatchKey::CPU), tensor.dtype());
-  alias.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(), optional<int64_t>(tensor.storage_offset()));
+  c10::Storage bytes(c10::Storage::use_byte_size_t(), storage.nbytes(),
+                     c10::DataPtr(storage.mutable_data(), c10::kCPU));
+  auto alias = at::detail::make_tensor_base<c10::TensorImpl>(
+      std::move(bytes), c10::DispatchKeySet(c10::DispatchKey::CPU), tensor.dtype());
+  alias.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
+                                                     optional<int64_t>(tensor.storage_offset()));
   alias._set_conj(tensor.is_conj());
   alias._set_neg(tensor.is_neg());
   return alias;
@@ -308,8 +344,12 @@ struct CUDAHooks final : CUDAHooksInterface {
   bool isPinnedPtr(const void* address) const override { return simulated::is_pinned(address); }
   Allocator* getPinnedMemoryAllocator() const override { return simulated::pinned_allocator(); }
   Allocator* getCUDADeviceAllocator() const override { return simulated::device_allocator(); }
-  const Generator& getDefaultGenerator(DeviceIndex device) const override { return simulated::default_generator(device); }
-  Generator getNewGenerator(DeviceIndex device) const override { return make_generator<simulated::DeviceGenerator>(device); }
+  const Generator& getDefaultGenerator(DeviceIndex device) const override {
+    return simulated::default_generator(device);
+  }
+  Generator getNewGenerator(DeviceIndex device) const override {
+    return make_generator<simulated::DeviceGenerator>(device);
+  }
 };
 
 REGISTER_CUDA_HOOKS(CUDAHooks);

@@ -130,9 +130,15 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
 
   c10::Stream getStream(c10::Device device) const override { return current_stream(device.index()); }
-  c10::Stream getDefaultStream(c10::Device device) const override { return c10::Stream(c10::Stream::DEFAULT, getStream(device).device()); }
-  c10::Stream getNewStream(c10::Device device, int priority) const override { return new_stream(device.index(), priority < 0); }
-  c10::Stream getStreamFromGlobalPool(c10::Device device, bool is_high) const override { return new_stream(device.index(), is_high); }
+  c10::Stream getDefaultStream(c10::Device device) const override {
+    return c10::Stream(c10::Stream::DEFAULT, getStream(device).device());
+  }
+  c10::Stream getNewStream(c10::Device device, int priority) const override {
+    return new_stream(device.index(), priority < 0);
+  }
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool is_high) const override {
+    return new_stream(device.index(), is_high);
+  }
   c10::Stream exchangeStream(c10::Stream stream) const override {
     c10::Stream previous = getStream(stream.device());
     current_stream_id = stream.id();
@@ -142,7 +148,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   bool queryStream(const c10::Stream& stream) const override { return query(now(stream.id())); }
   void synchronizeStream(const c10::Stream& stream) const override { synchronize(now(stream.id())); }
   void synchronizeDevice(c10::DeviceIndex) const override { synchronize(everything()); }
-  void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override { record_stream(data.get(), stream.id()); }
+  void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override {
+    record_stream(data.get(), stream.id());
+  }
 
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex, c10::EventFlag flag) const override {
     if (!*event) *event = new Event;
@@ -162,7 +170,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
   double elapsedTime(void* first, void* second, c10::DeviceIndex) const override {
     const Event &start = *static_cast<Event*>(first), &end = *static_cast<Event*>(second);
-    TORCH_CHECK(is_done(merged(start.clock, end.clock)), "Both events must be completed before calculating elapsed time.");
+    TORCH_CHECK(is_done(merged(start.clock, end.clock)),
+                "Both events must be completed before calculating elapsed time.");
     return std::chrono::duration<double, std::milli>(*end.time - *start.time).count();
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<Event*>(event); }
@@ -272,7 +281,8 @@ void begin_capture(Graph& graph) {
 
 void end_capture() {
   Lock lock(gpu.mutex);
-  TORCH_CHECK(!std::exchange(gpu.capture, nullptr)->is_invalid, "CUDA error: operation failed due to a previous error during capture");
+  TORCH_CHECK(!std::exchange(gpu.capture, nullptr)->is_invalid,
+              "CUDA error: operation failed due to a previous error during capture");
 }
 
 bool is_capturing(c10::StreamId stream) {

@@ -55,10 +55,15 @@ def install():
     )
     torch.distributed.Logger.set_runtime_stats_and_log = _nothing  # DDP times itself with CUDA's own events.
     torch.storage._to = _move_storage
+    torch.UntypedStorage.clone = lambda storage: _as_bytes(storage).clone().untyped_storage()
     torch.UntypedStorage.resize_ = _resize_storage
     # Without cuDNN, recurrent modules call these two. Here autograd differentiates them step by step.
     _operators.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradCUDA")
     _operators.impl("_thnn_fused_gru_cell", _gru_cell, "AutogradCUDA")
+    for library in ("cudnn", "miopen"):
+        _operators.impl(f"_use_{library}_ctc_loss", lambda *_: False, "CUDA")
+        _operators.impl(f"_use_{library}_ctc_loss.Tensor", lambda *_: False, "CUDA")
+    _operators.impl("histc", _histogram, "CUDA")
 
 
 def _nothing(*_):
@@ -71,19 +76,29 @@ def _index(device):
 
 def _properties(device=None):
     memory = torch.cuda.mem_get_info(device)[1]
-    return SimpleNamespace(name="simulated GPU", major=9, minor=0, total_memory=memory, multi_processor_count=1)
+    speed = dict.fromkeys(("multi_processor_count", "memory_clock_rate", "memory_bus_width"), 1)
+    return SimpleNamespace(name="simulated GPU", major=9, minor=0, total_memory=memory, **speed)
 
 
 def _move_storage(storage, device, non_blocking=False):
     if storage.device == device:
         return storage
-    as_bytes = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-    return as_bytes.to(device, non_blocking=non_blocking).untyped_storage()
+    return _as_bytes(storage).to(device, non_blocking=non_blocking).untyped_storage()
+
+
+def _as_bytes(storage):
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def _resize_storage(storage, size):
     (native.resize_storage if storage.is_cuda else _C.StorageBase.resize_)(storage, size)
     return storage
+
+
+def _histogram(values, *bins_and_range):
+    """Unlike the CPU's kernel, CUDA's takes integers."""
+    counts = values.new_empty(0, dtype=torch.float64)
+    return torch.histc(values.double(), *bins_and_range, out=counts).to(values.dtype)
 
 
 def _lstm_cell(from_input, from_hidden, cell, input_bias=None, hidden_bias=None):
