@@ -47,3 +47,12 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(runs_here, items)
     for item in items if devices.OBSTACLE else ():
         item.add_marker(pytest.mark.skip(f"There is no simulated GPU: {devices.OBSTACLE}."))
+
+
+@pytest.fixture(autouse=True)
+def only_ranks_use_the_gpu():
+    """Once this process has started CUDA, it cannot fork the ranks of any later test."""
+    yield
+    if devices.ON_GPU:
+        has_started = torch.cuda.max_memory_allocated() > 0 if devices.IS_SIMULATED else torch.cuda.is_initialized()
+        assert not has_started, "The GPU was used outside the ranks. Is a `map_location` missing?"

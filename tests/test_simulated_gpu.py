@@ -192,12 +192,18 @@ def test_ranks_must_issue_collectives_in_one_order():
 
 
 @on_ranks(2)
-def test_two_streams_must_take_turns_on_a_communicator():
+def test_a_communicator_keeps_its_order_across_streams_but_that_is_no_wait():
     connect()
     first, second = settled(1), settled(2)
     dist.all_reduce(first)
     with torch.cuda.stream(torch.cuda.Stream()):
         dist.all_reduce(second)
+        assert (second == 4).all() and (simulated_gpu.peek(first) == 2).all()
+    torch.cuda.synchronize()
+    assert not simulated_gpu.take_reports()
+    dist.all_reduce(first)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        dist.all_reduce(first)
     torch.cuda.synchronize()
     assert_reported("race: NCCL's all_reduce")
 

@@ -105,9 +105,7 @@ class Backend final : public c10d::Backend {
       wait_on_stream(stream_->id(), now(stream.id()));
       stream = *stream_;
     }
-    // Each collective writes to the communicator, so two that no wait orders are reported as a race.
-    auto* state = static_cast<char*>(state_.get());
-    std::vector<Access> accesses{{state, state + 1, true}};
+    std::vector<Access> accesses;
     auto aliases = [&](const Tensors& tensors, bool writes) {
       Tensors result;
       for (const at::Tensor& tensor : tensors) {
@@ -119,8 +117,12 @@ class Backend final : public c10d::Backend {
       }
       return result;
     };
-    auto run = [communicator = communicator_, number = launched_.size(), kind, detail, in = aliases(inputs, false),
-                out = aliases(outputs, true)] {
+    // NCCL runs a communicator's kernels in the order of their launch, whichever streams they are on. It does not
+    // promise that this orders other work, so the race check does not count it as a wait.
+    Clock previous = launched_.empty() ? Clock{} : launched_.back();
+    auto run = [communicator = communicator_, number = launched_.size(), previous, kind, detail,
+                in = aliases(inputs, false), out = aliases(outputs, true)] {
+      finish(previous);
       py::gil_scoped_acquire gil;
       communicator.attr("run")(number, kind, detail, in, out);
     };
@@ -139,7 +141,6 @@ class Backend final : public c10d::Backend {
   }
 
   py::handle communicator_;
-  c10::DataPtr state_ = pinned_allocator()->allocate(1);
   std::optional<c10::Stream> stream_;  // set once it is connected
   std::vector<Clock> launched_;
   size_t begun_ = 0;
