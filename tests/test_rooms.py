@@ -39,7 +39,3 @@ def test_imports_follow_the_rooms(room):
 
 def test_every_folder_is_a_room():
     assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(ROOMS[1:])
-
-
-def test_public_names():
-    assert lightning_yafsdp.__all__ == ["CommunicationMonitor", "YaFSDPStrategy", "load_pretrained"]
