@@ -9,6 +9,8 @@ import race_checker
 import ranks
 
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+# By default each of cuBLAS's workspaces is larger than the models whose memory the tests measure.
+os.environ.update(CUBLAS_WORKSPACE_CONFIG=":16:8", CUBLASLT_WORKSPACE_SIZE="128")
 if not devices.ON_GPU:
     ranks.AROUND_EVERY_RANK.append(race_checker.checking)
 

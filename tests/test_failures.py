@@ -462,6 +462,22 @@ def test_collectives_that_cannot_finish_are_aborted_and_nothing_is_saved(run, ca
     assert run.seconds_since("mark") < PROMPTLY
 
 
+def lose_a_rank_during_a_read(folder, count, culprit, act):
+    def save_alone():
+        if rank() == culprit:  # It has agreed to send its range by then.
+            trainer.strategy._network.collectives.fetch = lambda *_: (time.sleep(0.5), act())
+        else:
+            torch.save(model.blocks[0].linear.weight, folder / "weight.pt")
+
+    trainer = make_trainer(count, callbacks=[At("batch end", save_alone)], max_steps=5)
+    trainer.fit(model := Model(), SameBatch())
+
+
+@scenario(lose_a_rank_during_a_read, {"count": 2, "culprit": 1, "act": die})
+def test_a_hook_gets_an_error_and_not_the_result_of_an_aborted_collective(run, case):
+    assert "No answer from rank 1" in run.last_words()[0] and "in save_alone" in run.ranks[0].log, run
+
+
 def raise_while_another_lags(folder, count, seconds):
     lagging = At("batch end", partial(time.sleep, seconds), 0)
     train(count, lagging, At("batch end", throw, 1), OnExceptionCheckpoint(folder, "rescue"))

@@ -128,6 +128,18 @@ def test_other_ways_to_accumulate(shard_size):
     run_ranks(work)
 
 
+class StartsFromItsOwnGradient(Summing):
+    """Each rank assigns another one after the optimizer's step, and backward adds to it."""
+
+    def on_before_backward(self, loss):
+        for layer in self.layers:
+            layer.weight.grad = torch.full(SHAPE, 8 * rank(), dtype=layer.weight.dtype, device=self.device)
+
+
+def test_an_assigned_gradient_is_averaged_across_groups_too():
+    run_ranks(lambda: check(StartsFromItsOwnGradient(), 1, lambda means: 4 + means[0], shard_size=1) and None)
+
+
 def test_a_run_that_does_not_accumulate_keeps_no_fp32_sums():
     class Looks(Summing):
         def on_train_end(self):

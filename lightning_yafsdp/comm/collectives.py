@@ -50,6 +50,9 @@ class Collectives(ABC):
 
     def _store_mean(self, shard: torch.Tensor, total: torch.Tensor, accumulate: bool, across_groups: bool) -> None:
         if across_groups:
+            if accumulate:  # What the shard holds may differ between the groups too.
+                total.add_(shard, alpha=self._size)
+                accumulate = False
             self.average_replicas(total)
         if accumulate:
             shard.add_(total, alpha=1 / self._size)

@@ -135,6 +135,11 @@ class CudaMeter:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.in_use_before = 0
+        # cuBLAS takes lasting workspaces at the first products of forward and of backward. If that happened in a
+        # measured step, they would count twice: in its peak, and in the memory that outlives it.
+        with torch.inference_mode(False), torch.enable_grad():
+            matrix = torch.ones(16, 16, device=device, requires_grad=True)
+            torch.autograd.grad(torch.nn.functional.linear(matrix, matrix, matrix[0]).sum(), matrix)
 
     def __enter__(self) -> None:
         self.in_use_before = torch.cuda.memory_allocated(self._device)

@@ -137,6 +137,14 @@ class Network:
             self.is_mid_collective = False
         self._out_of_step = False
 
+    def confirm(self, label: str) -> None:
+        """Hold the host until the compute stream's collectives have run. Raise if an abort ended them instead."""
+        if self.uses_nccl:
+            with self.waiting_for(label):
+                self.streams.current().synchronize()
+            if self._aborted:
+                raise self.watch.explain(label)
+
     def finish_or_abort(self) -> bool:
         """After a failure: leave the device idle. False if that took an abort. See Note [Aborting NCCL]."""
         if not self._aborted and not self.streams.finish(STUCK_SECONDS):

@@ -81,10 +81,12 @@ class GradientBuffers:
         # See Note [Sums of 16-bit gradients]. Without an fp32 sum, the groups must be averaged before the rounding.
         in_fp32 = shard.is_16_bit and (not across_groups or (accumulate and not shard.was_stepped))
         averages = network.groups.replicas > 1 and shard.is_16_bit and not in_fp32
+        if in_fp32 and accumulate:
+            shard.load_fp32_sum()
         reduce = partial(collectives.reduce, whole=whole, accumulate=accumulate, across_groups=averages)
         buffer.last_reduce = shard.last_reduce = network.streams.submit(
             f"the reduce of {flat.unit.name}",
-            shard.as_job(reduce, in_fp32=in_fp32, adds=accumulate),
+            shard.as_job(reduce, in_fp32=in_fp32),
             after=Wait.GRADIENT_WRITTEN,
         )
         self._reduced[flat] = None
@@ -110,6 +112,8 @@ class GradientBuffers:
     def average_across_groups(self) -> None:
         """A mean leaves alone what was averaged before, so this may follow any number of accumulated batches."""
         for flat in list(self._unaveraged):
+            if self.shards[flat].is_16_bit:
+                self.shards[flat].load_fp32_sum()
             self._average(flat)
 
     def note_step(self, weights: Iterable[Weight]) -> None:
@@ -142,7 +146,7 @@ class GradientBuffers:
         shard, collectives = self.shards[flat], self._network.collectives
         shard.last_reduce = self._network.streams.submit(
             f"the average of {flat.unit.name} across groups",
-            shard.as_job(collectives.average_replicas, in_fp32=shard.is_16_bit, adds=True),
+            shard.as_job(collectives.average_replicas, in_fp32=shard.is_16_bit),
             after=Wait.GRADIENT_WRITTEN,
         )
 

@@ -61,25 +61,32 @@ class GradientShard:
             range_.valid, range_.passes = True, range_.passes + 1 if range_.valid else 1
         return accumulate
 
-    def as_job(self, collective: Callable[[torch.Tensor], None], *, in_fp32: bool, adds: bool) -> Callable[[], None]:
-        """Work that lets `collective` write the gradient, or its fp32 sum. `adds` if it reads what is there."""
-        memory, showed_sum = self.memory, self._shows_sum
-        self._shows_sum, self.was_stepped = in_fp32, False
+    def load_fp32_sum(self) -> None:
+        """Before a job that adds to the fp32 sum: make that sum agree with what `.grad` holds now."""
+        self._wait()
+        total = self._fp32_sum()
+        if self._shows_sum:
+            torch.where(total.to(self.memory.dtype) == self.memory, total, self.memory, out=total)
+        else:
+            total.copy_(self.memory)
+
+    def as_job(self, collective: Callable[[torch.Tensor], None], *, in_fp32: bool) -> Callable[[], None]:
+        """Work that lets `collective` write the gradient, or its fp32 sum."""
+        memory, self._shows_sum, self.was_stepped = self.memory, in_fp32, False
         if not in_fp32:
             return lambda: collective(memory)
-        if self.fp32_sum is None:
-            self.fp32_sum = allocate(memory.numel(), torch.float32, memory.device)
-        total = self.fp32_sum
+        total = self._fp32_sum()
 
         def work() -> None:
-            if adds and showed_sum:
-                torch.where(total.to(memory.dtype) == memory, total, memory, out=total)
-            elif adds:
-                total.copy_(memory)
             collective(total)
             memory.copy_(total)
 
         return work
+
+    def _fp32_sum(self) -> torch.Tensor:
+        if self.fp32_sum is None:
+            self.fp32_sum = allocate(self.memory.numel(), torch.float32, self.memory.device)
+        return self.fp32_sum
 
     def passes(self, weight: Weight) -> int:
         return self._ranges[weight].passes

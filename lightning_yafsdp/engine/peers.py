@@ -61,8 +61,12 @@ class PeersInRun(Peers):
             if unit.is_resident or unit.present or self._lender.buffers.are_idle():
                 return self._lender.open(weight).tensor.flatten().clone()
         if name is not None:
-            return self._schedule.ask(Kind.ERRAND, f"reading {self._describe(name)}", ("fetch", name)).result
-        return self._together(f"reading {_temporary(piece)}", optional, lambda: self._fetch(piece.local, piece))
+            whole = self._schedule.ask(Kind.ERRAND, f"reading {self._describe(name)}", ("fetch", name)).result
+        else:
+            whole = self._together(f"reading {_temporary(piece)}", optional, lambda: self._fetch(piece.local, piece))
+        if not in_model and self.stage is Stage.HOOKS:  # A hook may write it to a file. See Note [Aborting NCCL].
+            self._network.confirm(f"the ranges of {piece.origin}")
+        return whole
 
     def summarize(self, pieces: Sequence[Piece], reduction: Reduction, *, optional: bool) -> torch.Tensor | None:
         self._check_caller(pieces[0])

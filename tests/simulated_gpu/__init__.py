@@ -7,14 +7,14 @@ DDP and FSDP2. Kernels are the CPU's, so it says nothing about speed. It is as u
   collective. Until then memory holds its old bytes.
 - It reports two accesses to the same bytes from different streams that no wait orders, whatever the timing.
 - The allocator gives freed memory straight back to the stream that allocated it, and fills it with NaN. It counts
-  bytes as torch's does, and runs out at a capacity. It does not fragment.
+  bytes as torch's does, and runs out at a capacity. It does not fragment. Matrix products keep a workspace.
 - A `non_blocking` copy of pinned memory is queued like a kernel. Other copies to or from the host wait for the device.
 - NCCL takes only device tensors, and needs one order of collectives per communicator. A collective whose peer is dead
   waits for ever. An abort ends it without a result, and then waits for all other kernels of the device.
 - A query or a wait on any thread spoils the capture of a CUDA graph.
 
-Sparse and nested tensors, send and receive, all-to-all, SyncBatchNorm and NCCL's own timeout are not simulated.
-A process uses one device. SIMULATED_GPUS says how many there are to choose from, four by default.
+Sparse and nested tensors, send and receive, all-to-all, SyncBatchNorm, and NCCL's own timeout and network errors are
+not simulated. A process uses one device. SIMULATED_GPUS says how many there are, four by default.
 """
 
 import importlib.util

@@ -26,7 +26,7 @@ def obstacle():
     if not (PYTHON_HEADERS / "Python.h").exists():
         return f"it needs Python's headers, which are not in {PYTHON_HEADERS}"
     if list(TORCH.glob("lib/libtorch_cuda.*")):
-        return "it needs a build of torch without CUDA, whose place it takes"
+        return "it takes the place of CUDA, so it needs the CPU build of torch. Install that one into the environment"
     return None
 
 

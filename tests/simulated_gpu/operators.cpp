@@ -263,7 +263,16 @@ class Call {
   bool has_unsized_output_ = false;
 };
 
+// cuBLAS keeps a workspace for each thread and stream, which it takes from the caching allocator at their first
+// product.
+void reserve_workspace() {
+  thread_local auto& workspaces = *new std::map<c10::StreamId, c10::DataPtr>;
+  c10::DataPtr& workspace = workspaces[current_stream().id()];
+  if (!workspace) workspace = device_allocator()->allocate(128 << 10);
+}
+
 void any_operator(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  if (op.schema().name().ends_with("mm")) reserve_workspace();
   Call call(op, torch::jit::pop(*stack, op.schema().arguments().size()));
   for (IValue& result : call.launch()) stack->push_back(std::move(result));
 }

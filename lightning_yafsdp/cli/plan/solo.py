@@ -19,7 +19,7 @@ class SoloNetwork(Network):
         self.groups, self.device, self.timeout = groups, torch.device("cpu"), timedelta(seconds=1)
         self.rank = self.shard_rank = 0
         self.collectives, self.streams = _NoCollectives(), InlineStreams()
-        self._out_of_step = False
+        self._out_of_step = self.uses_nccl = False
 
     def vote(self, own: Tally) -> Tally:
         return own
