@@ -5,6 +5,7 @@ TORCH ?= torch==2.13.0
 ARGS ?=
 # GPU=simulated rehearses test-gpu and gpu-report on a machine without one.
 GPU ?= cuda
+REF ?= HEAD
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
@@ -12,10 +13,10 @@ INSTALLED := $(VENV)/.installed
 OR_NONE_SELECTED := $(if $(ARGS),|| test $$? = 5)
 
 .DEFAULT_GOAL := help
-.PHONY: help setup train bench test test-gpu gpu-report lint format
+.PHONY: help setup train bench test-unit test test-all test-gpu gpu-report same-losses lint format
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 setup: $(INSTALLED) ## Make the virtual environment and install everything
 
@@ -25,15 +26,27 @@ train: setup ## Train a small Llama on all GPUs, or on two CPU ranks; ARGS takes
 bench: setup ## Compare YaFSDP with DDP, FSDP1 and FSDP2; ARGS=--help lists the options
 	$(BIN)/python examples/bench.py $(ARGS)
 
-test: lint ## Run ruff, mypy and the tests, on the CPU and on a simulated GPU; ARGS goes to pytest
-	TEST_DEVICE=cpu $(BIN)/python -m pytest $(ARGS) $(OR_NONE_SELECTED)
-	TEST_DEVICE=simulated $(BIN)/python -m pytest $(ARGS) $(OR_NONE_SELECTED)
+test-unit: setup ## Run the unit tests, in under a minute; ARGS goes to pytest
+	TEST_DEVICE=cpu $(BIN)/python -m pytest tests/unit $(ARGS)
+
+test: ## Run ruff, mypy and tests of every feature, on the CPU and on a simulated GPU, in under ten minutes
+	$(MAKE) test-all FAST=--fast
+
+test-all: lint ## The same, with the slow and exhaustive tests
+	TEST_DEVICE=cpu $(BIN)/python -m pytest $(FAST) $(ARGS) $(OR_NONE_SELECTED)
+	TEST_DEVICE=simulated $(BIN)/python -m pytest $(FAST) $(ARGS) $(OR_NONE_SELECTED)
 
 test-gpu: setup ## Run the tests on CUDA and NCCL; one GPU is enough
 	TEST_DEVICE=$(GPU) $(BIN)/python -m pytest $(ARGS)
 
 gpu-report: setup ## Measure host time, memory and step time on a GPU, then run tests, in ten minutes
-	TEST_DEVICE=$(GPU) PYTHONPATH=examples $(BIN)/python tests/gpu_report.py $(ARGS)
+	TEST_DEVICE=$(GPU) PYTHONPATH=examples:tests/support $(BIN)/python tests/gpu/gpu_report.py $(ARGS)
+
+same-losses: setup ## Check that seeded runs give the same bits as with the package at the commit REF
+	set -e; old=$$(mktemp -d); trap 'rm -r $$old' EXIT; \
+	git archive $(REF) lightning_yafsdp | tar -x -C $$old; \
+	PYTHONPATH=$$old:examples $(BIN)/python tests/support/loss_digest.py > $$old/expected; \
+	PYTHONPATH=.:examples $(BIN)/python tests/support/loss_digest.py | diff $$old/expected -
 
 lint: setup ## Run ruff and mypy
 	$(BIN)/ruff check .

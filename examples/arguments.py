@@ -1,4 +1,4 @@
-"""Types for the command lines of the benchmark and the fine-tune."""
+"""Argument types for the command lines of the benchmarks and of finetune.py."""
 
 import json
 from argparse import ArgumentTypeError
@@ -9,7 +9,7 @@ from lightning_yafsdp import YaFSDPStrategy
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
-        raise ArgumentTypeError(f"{text!r} is not a whole number of 1 or more.")
+        raise ArgumentTypeError(f"{text!r} is not an integer of 1 or more.")
     return int(text)
 
 

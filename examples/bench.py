@@ -13,9 +13,9 @@ import torch
 from torch.multiprocessing.spawn import ProcessException
 
 from arguments import positive, strategy_options
-from bench_report import Row, draw, summarise, table
-from bench_run import measure
-from bench_settings import CONTENDERS, SCENARIOS, Measurement, Workload
+from benchmark.report import Row, draw, summarise, table
+from benchmark.run import measure
+from benchmark.settings import CONTENDERS, SCENARIOS, Measurement, Workload
 from hardware import choose_hardware
 from llama import PRESETS, shape_of
 
@@ -23,15 +23,15 @@ from llama import PRESETS, shape_of
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--scenarios", nargs="+", choices=SCENARIOS, default=list(SCENARIOS), help="default: all")
-    add("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), help="default: all")
+    add("--scenarios", nargs="+", choices=SCENARIOS, default=list(SCENARIOS), help="the workloads (default: all)")
+    add("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), help="the strategies (default: all)")
     add("--accelerator", choices=["auto", "cpu", "cuda"], default="auto")
     add("--ranks", type=positive, help="default: all GPUs, or 2 on the CPU")
     add("--preset", choices=PRESETS, help="default: llama_1b on GPUs, small on the CPU")
-    add("--depth", type=positive, help="blocks, if not the preset's own number")
+    add("--depth", type=positive, help="the number of transformer blocks (default: the preset's)")
     add("--sequence-length", type=positive, help="default: 2048 on GPUs, 128 on the CPU")
-    add("--batch-size", type=positive, default=1, help="per rank (default: %(default)s)")
-    add("--rounds", type=positive, default=3, help="runs of each contender, in turns (default: %(default)s)")
+    add("--batch-size", type=positive, default=1, help="samples per rank (default: %(default)s)")
+    add("--rounds", type=positive, default=3, help="runs of each strategy (default: %(default)s)")
     add("--warm-up", type=positive, default=2, help="untimed steps in each run (default: %(default)s)")
     add("--steps", type=positive, default=6, help="timed steps in each run (default: %(default)s)")
     add(
@@ -79,7 +79,7 @@ def run_scenario(scenario: str, args: argparse.Namespace) -> tuple[list[Row], li
     )
     rounds: dict[str, list[Measurement]] = {contender: [] for contender in args.contenders}
     problems = []
-    # Contenders take turns, so that a drift in the machine's speed hits all alike.
+    # The contenders alternate, so that a drift in the machine's speed affects them all equally.
     for number in range(1, args.rounds + 1):
         for contender in list(rounds):
             print(f"{scenario}, round {number} of {args.rounds}: {CONTENDERS[contender]}", file=sys.stderr)
@@ -95,7 +95,7 @@ def run_scenario(scenario: str, args: argparse.Namespace) -> tuple[list[Row], li
 
 
 def write_results(rows: list[Row], problems: list[str], args: argparse.Namespace) -> str:
-    """Return the report."""
+    """Write results.json and results.md, and return the text of the latter."""
     title = describe(args)
     report = f"{title}\n\n{table(rows)}\n"
     results = {"title": title, "arguments": vars(args), "rows": [asdict(row) for row in rows], "problems": problems}
@@ -112,7 +112,7 @@ def main() -> None:
     for scenario in dict.fromkeys(args.scenarios):
         new_rows, new_problems = run_scenario(scenario, args)
         rows, problems = rows + new_rows, problems + new_problems
-        report = write_results(rows, problems, args)  # A run that is cut short keeps its finished scenarios.
+        report = write_results(rows, problems, args)  # An interrupted run keeps its finished scenarios.
 
     print(f"\n{report}")
     if find_spec("matplotlib") is None:

@@ -1,6 +1,9 @@
-"""Peak memory and step time as `memory_budget` grows, on three shapes of the Llama and two CPU ranks (Linux only).
+"""Measure peak memory and step time as `memory_budget` grows, for three Llama shapes on two CPU ranks (Linux only).
 
-python examples/bench_budget.py
+    python examples/bench_budget.py
+
+This script measures internals: it reads the memory plan from the strategy's log and the smallest budget from its
+error, and it imports the package's private parser of sizes.
 """
 
 import argparse
@@ -31,7 +34,7 @@ from memory import PeakMemory
 
 RANKS = 2
 M_MMAP_THRESHOLD = -3
-# Where the memory goes differs: to activations, to weights, and to the embedding and the logits.
+# Most memory goes to activations in "deep", to weights in "wide", and to the embedding and the logits in "wordy".
 BATCH_SHAPES = {"deep": (4, 128), "wide": (1, 64), "wordy": (2, 128)}
 SHAPES = {
     "deep": Shape(vocabulary=256, width=192, hidden=512, depth=12, heads=3, kv_heads=3),
@@ -45,12 +48,12 @@ def build(name: str) -> Llama:
 
 
 class Measured(L.LightningModule):
-    """Notes each batch's end, and the growth of the process from before the model was built to its peak in training."""
+    """Records when each batch ends, and how much the process grows from before the model is built to its peak."""
 
     def __init__(self, preset: str) -> None:
         super().__init__()
         libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_THRESHOLD, 16384)  # Freed tensors then leave the process at once.
+        libc.mallopt(M_MMAP_THRESHOLD, 16384)  # glibc then returns freed tensors to the system at once.
         gc.collect()
         libc.malloc_trim(0)
         self.memory = PeakMemory()
@@ -76,8 +79,8 @@ class Measured(L.LightningModule):
         return torch.optim.AdamW(self.parameters(), lr=1e-4, fused=True)
 
 
-class Choices(logging.Handler):
-    """Keeps what the strategy last said of its plan."""
+class MemoryPlanLog(logging.Handler):
+    """Reads the latest memory plan from the strategy's log messages."""
 
     recomputed = kept = ""
 
@@ -102,7 +105,7 @@ def fit(module: L.LightningModule, shapes: Sequence[tuple[int, int]], budget: in
 
 
 def least_budget(preset: str, shapes: Sequence[tuple[int, int]], **trainer_options: Any) -> int:
-    """Ask for one byte, and read the answer off the error."""
+    """Return the smallest budget that fits, which the error for a budget of one byte reports."""
     try:
         fit(Measured(preset), shapes, 1, **trainer_options)
     except ValueError as error:
@@ -116,17 +119,18 @@ def run_rank(rank: int, port: int, steps: int, factors: list[float]) -> None:
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank))
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    choices = Choices()
+    log = MemoryPlanLog()
     for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).handlers, logging.getLogger(name).propagate = [choices], False
+        logging.getLogger(name).handlers, logging.getLogger(name).propagate = [log], False
     for preset, shape in BATCH_SHAPES.items():
         least = least_budget(preset, [shape])
-        fit(Measured(preset), [shape], least)  # Loads the code and the kernels' workspaces, which are not tensors.
+        # The first run loads code and allocates the kernels' workspaces, which the budget does not count.
+        fit(Measured(preset), [shape], least)
         for budget in (int(least * factor) for factor in factors):
             module = Measured(preset)
             fit(module, [shape] * (2 + steps), budget)
             seconds = statistics.median(end - start for start, end in pairwise(module.batch_ends[1:]))
-            row = preset, budget >> 20, module.peak_bytes >> 20, choices.recomputed, choices.kept, round(seconds * 1e3)
+            row = preset, budget >> 20, module.peak_bytes >> 20, log.recomputed, log.kept, round(seconds * 1e3)
             del module
             if rank == 0:
                 print_row(*row)
@@ -134,19 +138,25 @@ def run_rank(rank: int, port: int, steps: int, factors: list[float]) -> None:
 
 
 def print_row(*cells: object) -> None:
-    print("".join(f"{cell:>12}" for cell in cells), flush=True)
+    print("".join(f"{cell:>15}" for cell in cells), flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=positive, default=5, help="timed steps for each budget")
-    parser.add_argument("--factors", type=float, nargs="+", default=[1, 1.15, 1.3, 3], help="budgets, over the least")
+    parser.add_argument(
+        "--factors",
+        type=float,
+        nargs="+",
+        default=[1, 1.15, 1.3, 3],
+        help="the budgets, as multiples of the smallest that fits",
+    )
     args = parser.parse_args()
     if min(args.factors) < 1:
-        parser.error("--factors below 1 are budgets that do not fit.")
+        parser.error("--factors must be 1 or more, because a smaller budget does not fit.")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    print_row("shape", "budget MiB", "peak MiB", "recomputed", "kept", "ms/step")
+    print_row("shape", "budget MiB", "peak MiB", "recomputed", "not resharded", "ms/step")
     torch.multiprocessing.start_processes(run_rank, (port, args.steps, args.factors), RANKS, start_method="fork")
 
 

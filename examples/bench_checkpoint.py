@@ -1,4 +1,4 @@
-"""Time saving and loading a model with AdamW's state, beside torch.distributed.checkpoint under FSDP2.
+"""Time saving and loading a model and its AdamW state, and compare with torch.distributed.checkpoint under FSDP2.
 
     python examples/bench_checkpoint.py --gigabytes 2 0.2
 
@@ -38,8 +38,8 @@ CONTENDERS: dict[str, Callable[[int], Strategy]] = {
 }
 
 
-class Timed(L.LightningModule):
-    """Saves and loads after each training step."""
+class CheckpointTimer(L.LightningModule):
+    """A stack of MLPs that times a save and a load of its checkpoint after each training step."""
 
     def __init__(self, gigabytes: float, folder: Path, contender: str) -> None:
         super().__init__()
@@ -76,8 +76,9 @@ class Timed(L.LightningModule):
         if self.contender == "async":
             self.load(path)  # A load waits for the save.
         else:
-            forget_cached(path)
-            if self.contender != "fsdp2":  # It fills the state in place. We make new state, as in a resumed run.
+            evict_from_page_cache(path)
+            # FSDP2 loads into the existing optimizer state. YaFSDP allocates new state, as in a resumed run.
+            if self.contender != "fsdp2":
                 self.trainer.optimizers[0].state.clear()
             self.measure("load", lambda: self.load(path))
         strategy.remove_checkpoint(path)
@@ -90,9 +91,9 @@ class Timed(L.LightningModule):
         strategy.load_optimizer_state_dict(checkpoint)
 
     def measure(self, name: str, action: Callable[[], None]) -> None:
-        """Extra memory is the rank's peak on the host, less the optimizer state that a load leaves it with."""
+        """Record the action's duration and its peak host memory, not counting optimizer state that a load keeps."""
         host = torch.device("cpu")
-        gc.collect()  # An earlier contender's model must not be freed in the middle.
+        gc.collect()  # An earlier contender's model must not be freed during the measurement.
         PeakMemory().restart(host)
         memory = PeakMemory()
         self.trainer.strategy.barrier()
@@ -107,7 +108,7 @@ class Timed(L.LightningModule):
         self.extra_bytes[name].append(float(extra))
 
 
-def forget_cached(path: Path) -> None:
+def evict_from_page_cache(path: Path) -> None:
     for file in path.iterdir() if path.is_dir() else [path]:
         with file.open("rb") as opened:
             os.fsync(opened.fileno())
@@ -124,7 +125,7 @@ def run(contender: str, gigabytes: float, args: argparse.Namespace) -> str:
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    module = Timed(gigabytes, args.folder, contender)
+    module = CheckpointTimer(gigabytes, args.folder, contender)
     trainer.fit(module)
     cells = [f"{gigabytes:g}", contender]
     for name in ("save", "load"):
@@ -141,7 +142,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--accelerator", default="auto")
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--folder", type=Path, default=Path("outputs"), help="a place on the disk to be measured")
+    parser.add_argument("--folder", type=Path, default=Path("outputs"), help="a folder on the disk to be measured")
     args = parser.parse_args()
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)

@@ -1,9 +1,11 @@
-"""What the engine costs the host as one rank of 8, 256 and 4,096, with Llama 2 70B and with ten times its layers.
-
-Everything is real but the tensors, which are fake, the process group, which is torch's fake one, and the votes.
-Times are the calling thread's CPU time: the model's Python, autograd, the optimizer and the engine, without operators.
+"""Measure the engine's CPU time as one rank of 8, 256 and 4,096, with Llama 2 70B and with ten times its layers.
 
     python examples/bench_scale.py
+
+The tensors, the process group and the negotiations are fake, and everything else is real. The times are the calling
+thread's CPU time in the model's Python code, autograd, the optimizer and the engine. They exclude the operators.
+
+This script measures internals, so it imports private modules of the package.
 """
 
 import argparse
@@ -20,28 +22,29 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed import fake_pg  # noqa: F401  (registers the backend)
 
 from arguments import positive
-from lightning_yafsdp.cli.plan.solo import InlineStreams
-from lightning_yafsdp.comm import network
-from lightning_yafsdp.comm.votes import Tally
-from lightning_yafsdp.engine.engine import Engine, Settings
-from lightning_yafsdp.plan.groups import ShardGroups
+from lightning_yafsdp.cli.fake_comm import InlineStreams
+from lightning_yafsdp.comm import context
+from lightning_yafsdp.comm.negotiation import NegotiationState
+from lightning_yafsdp.engine.engine import Engine, RunSettings
+from lightning_yafsdp.options import Options
+from lightning_yafsdp.plan.mesh import Mesh
 from llama import Llama, next_token_loss
 
 PRESET, BATCH_SHAPE = "llama2_70b", (1, 2048)
 
 
-class Unanimous:
-    """Stands in for the votes: all ranks want what this one wants."""
+class FakeNegotiator:
+    """A negotiator that acts as if all ranks had made the same request as this one."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         pass
 
-    def cast(self, own: Tally) -> Tally:
+    def negotiate(self, own: NegotiationState) -> NegotiationState:
         return own
 
 
-class Fakes(FakeTensorMode):
-    """Has a clock that stands still while torch works out an operator's shapes, which would drown all else."""
+class TimedFakeMode(FakeTensorMode):
+    """A FakeTensorMode with a CPU clock that excludes the operators, whose shape inference would dominate the times."""
 
     def __init__(self) -> None:
         super().__init__(allow_non_fake_inputs=True)
@@ -58,14 +61,14 @@ class Fakes(FakeTensorMode):
 
 
 @contextmanager
-def fake_cluster(ranks: int) -> Iterator[Fakes]:
+def fake_cluster(ranks: int) -> Iterator[TimedFakeMode]:
     dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=ranks)
     try:
         with (
-            mock.patch.multiple(network, make_votes=Unanimous, make_streams=lambda _: InlineStreams()),
-            Fakes() as fakes,
+            mock.patch.multiple(context, Negotiator=FakeNegotiator, make_streams=lambda _: InlineStreams()),
+            TimedFakeMode() as mode,
         ):
-            yield fakes
+            yield mode
     finally:
         dist.destroy_process_group()
 
@@ -75,20 +78,23 @@ def build(depth: int) -> Llama:
         return Llama(PRESET, depth)
 
 
-class OneRank:
-    """Sets up as the strategy does, under bf16-mixed."""
+class SimulatedRank:
+    """One rank of the fake cluster. It builds and calls the engine as the strategy does under bf16-mixed."""
 
     def __init__(self, model: Llama, shard_size: int | None = None) -> None:
-        groups = ShardGroups(world_size=dist.get_world_size(), shard_size=shard_size or dist.get_world_size())
+        mesh = Mesh(world_size=dist.get_world_size(), shard_size=shard_size or dist.get_world_size())
         self.model = model
-        self.network = network.Network(groups, device=torch.device("cpu"), backend="fake", timeout=timedelta(hours=1))
-        self.engine = Engine(model, Settings(autocast_dtype=torch.bfloat16), self.network)
+        self.comm = context.CommContext(mesh, device=torch.device("cpu"), backend="fake", timeout=timedelta(hours=1))
+        self.engine = Engine(model, Options(), RunSettings(autocast_dtype=torch.bfloat16), self.comm)
         self.optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-        self.engine.updates.follow(self.optimizer)
+        self.engine.optimizer_hooks.register(self.optimizer)
 
     def step(self) -> None:
         tokens = torch.zeros(BATCH_SHAPE, dtype=torch.int64)
-        with self.engine.step(tokens, training=True, share_buffers=True), torch.autocast("cpu", torch.bfloat16):
+        with (
+            self.engine.step_method(tokens, training=True, broadcast_buffers=True),
+            torch.autocast("cpu", torch.bfloat16),
+        ):
             loss = next_token_loss(self.model(tokens), tokens)
         loss.backward()
         self.optimizer.step()
@@ -96,39 +102,41 @@ class OneRank:
         self.engine.end_training_batch(more_to_come=True)
 
     def warm_up(self) -> None:
-        """The schedule learns the order of the layers."""
+        """Run the steps in which the scheduler records the execution order of the layers."""
         self.step()
         self.step()
 
     def close(self) -> None:
         self.engine.close(unshard=False)
-        self.network.close(failed=False)
+        self.comm.close(failed=False)
 
 
 def measure(ranks: int, depth: int) -> tuple[float, float, int]:
-    """CPU seconds for the set-up and for a steady step, and that step's votes."""
+    """Return the CPU seconds of the set-up and of a steady-state step, and the number of negotiations in that step."""
     model = build(depth)
-    with fake_cluster(ranks) as fakes:
-        start = fakes.clock()
-        rank = OneRank(model)
-        set_up = fakes.clock() - start
+    with fake_cluster(ranks) as mode:
+        start = mode.clock()
+        rank = SimulatedRank(model)
+        set_up = mode.clock() - start
         rank.warm_up()
-        start, votes = fakes.clock(), rank.engine.schedule.votes
+        start, negotiations = mode.clock(), rank.engine.scheduler.negotiations
         rank.step()
-        figures = set_up, fakes.clock() - start, rank.engine.schedule.votes - votes
+        figures = set_up, mode.clock() - start, rank.engine.scheduler.negotiations - negotiations
         rank.close()
     return figures
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--layers", type=positive, default=80, help="the last row has ten times as many")
+    parser.add_argument(
+        "--layers", type=positive, default=80, help="layers in the model; the last row has ten times as many"
+    )
     layers = parser.parse_args().layers
-    measure(8, 1)  # torch imports much at first use.
-    print(f"{'ranks':>8}{'layers':>8}{'set-up s':>10}{'step s':>10}{'votes':>8}")
+    measure(8, 1)  # The first run triggers torch's lazy imports, so it is not reported.
+    print(f"{'ranks':>8}{'layers':>8}{'set-up s':>10}{'step s':>10}{'negotiations':>14}")
     for ranks, depth in ((8, layers), (256, layers), (4096, layers), (4096, 10 * layers)):
-        set_up, step, votes = measure(ranks, depth)
-        print(f"{ranks:8}{depth:8}{set_up:10.3f}{step:10.3f}{votes:8}", flush=True)
+        set_up, step, negotiations = measure(ranks, depth)
+        print(f"{ranks:8}{depth:8}{set_up:10.3f}{step:10.3f}{negotiations:14}", flush=True)
 
 
 if __name__ == "__main__":

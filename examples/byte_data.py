@@ -1,4 +1,4 @@
-"""The user's text as bytes, which needs no tokenizer and no download."""
+"""A data module whose tokens are the bytes of the user's text, so it needs no tokenizer and no download."""
 
 from pydoc_data.topics import topics
 
@@ -9,7 +9,7 @@ from token_data import TokenData
 
 
 def python_reference() -> list[str]:
-    """Return the paragraphs of Python's `help()` topics, each once: a repeat would leak into validation."""
+    """Return the paragraphs of Python's `help()` topics, without duplicates, which would leak into validation."""
     return list(dict.fromkeys(paragraph for topic in topics.values() for paragraph in topic.split("\n\n")))
 
 
@@ -17,13 +17,13 @@ class ByteData(TokenData):
     """Text as a stream of UTF-8 bytes.
 
     Args:
-        path: A text or JSON Lines file, or a folder of them. Unset, it is the reference text that ships with Python.
+        path: A text or JSON Lines file, or a folder of them. The default is Python's own reference text.
         sequence_length: Bytes in a sample.
         batch_size: Samples in each rank's batch.
-        validation_share: How much of the text's end is kept for validation.
+        validation_share: The fraction of the text, taken from its end, that is held out for validation.
         field: The key that holds the text of a JSON record.
         encoding: The encoding of files that have no byte-order mark.
-        seed: Decides the order of the samples.
+        seed: The seed for shuffling the samples.
     """
 
     def __init__(

@@ -33,29 +33,29 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("model", help="a name on the Hugging Face Hub, or a folder")
     add("data", help="a text or JSON Lines file, or a folder of them")
     add("--output", type=Path, default=Path("outputs/finetune"), help="folder for the checkpoint, logs and export")
-    add("--lora-rank", type=positive, help="train LoRA adapters of this rank, not the whole model")
-    add("--learning-rate", type=float, help="unset, it is 2e-5, or 2e-4 with LoRA")
-    add("--steps", type=positive, default=200, help="optimizer steps in the whole run")
+    add("--lora-rank", type=positive, help="train LoRA adapters of this rank, instead of all weights")
+    add("--learning-rate", type=float, help="if unset, 2e-5, or 2e-4 with LoRA")
+    add("--steps", type=positive, default=200, help="the total number of optimizer steps")
     add("--batch-size", type=positive, default=1, help="samples in each rank's batch")
-    add("--accumulate", type=positive, default=1, help="batches in a step")
+    add("--accumulate", type=positive, default=1, help="batches per optimizer step")
     add("--sequence-length", type=positive, default=512, help="tokens in a sample")
     add("--eval-every", type=positive, default=50, help="steps between evaluations, each followed by a checkpoint")
-    add("--eval-batches", type=positive, default=20, help="the most batches that a rank evaluates")
-    add("--validation-share", type=float, default=0.05, help="how much of the text's end is kept for evaluation")
+    add("--eval-batches", type=positive, default=20, help="the maximum number of validation batches per rank")
+    add("--validation-share", type=float, default=0.05, help="the final fraction of the text to validate on")
     add("--field", default="text", help="the key that holds the text of a JSON record")
-    add("--encoding", default="utf-8", help="of files that have no byte-order mark")
-    add("--seed", type=int, default=0, help="decides the order of the samples and the adapters' start")
-    add("--strategy", choices=["yafsdp", "ddp"], default="yafsdp", help="ddp is there to compare with")
+    add("--encoding", default="utf-8", help="the encoding of files that have no byte-order mark")
+    add("--seed", type=int, default=0, help="the seed for shuffling and for initializing the adapters")
+    add("--strategy", choices=["yafsdp", "ddp"], default="yafsdp", help="ddp is the baseline for comparison")
     add("--options", type=strategy_options, default={}, help="YaFSDPStrategy's options, as JSON")
-    add("--accelerator", choices=["auto", "cpu", "cuda"], default="auto", help="auto takes GPUs if there are any")
-    add("--devices", type=positive, help="ranks on each node; unset, all GPUs or 2 on the CPU")
-    add("--nodes", type=positive, default=1, help="machines, which must share the output folder")
-    add("--precision", choices=["32-true", "bf16-mixed"], help="unset, bf16-mixed on GPUs and 32-true on the CPU")
+    add("--accelerator", choices=["auto", "cpu", "cuda"], default="auto", help="auto uses GPUs if there are any")
+    add("--devices", type=positive, help="ranks on each node; if unset, all GPUs or 2 on the CPU")
+    add("--nodes", type=positive, default=1, help="the number of nodes, which must share the output folder")
+    add("--precision", choices=["32-true", "bf16-mixed"], help="if unset, bf16-mixed on GPUs and 32-true on the CPU")
     args = parser.parse_args(argv)
     if args.options and args.strategy != "yafsdp":
-        parser.error("--options are YaFSDP's. Leave them out with --strategy ddp.")
+        parser.error("--options applies only to YaFSDP. Leave it out with --strategy ddp.")
     if args.options.get("checkpoint_format", "file") != "file" and args.lora_rank:
-        parser.error("Adapters are exported from an ordinary checkpoint file. Leave checkpoint_format out.")
+        parser.error("Adapters can only be exported from a single-file checkpoint. Leave checkpoint_format out.")
     if args.learning_rate is None:
         args.learning_rate = 2e-4 if args.lora_rank else 2e-5
     if Path(args.model).expanduser().exists():
@@ -104,11 +104,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(str(error))
 
     trainer, memory = build_trainer(args), PeakMemory()
-    recipe = {"model": args.model, "the number of tokens": len(tokens)} | {
+    run_settings = {"model": args.model, "the number of tokens": len(tokens)} | {
         f"--{key.replace('_', '-')}": getattr(args, key)
         for key in ("lora_rank", "learning_rate", "sequence_length", "validation_share", "seed")
     }
-    module = FineTune(load_model(folder, trainer, args.lora_rank), args.learning_rate, recipe, memory)
+    module = FineTune(load_model(folder, trainer, args.lora_rank), args.learning_rate, run_settings, memory)
     checkpoint = args.output / "checkpoints" / "last.ckpt"
     resume_from = checkpoint if checkpoint.exists() else None
     if resume_from is None:

@@ -1,4 +1,4 @@
-"""The fine-tune's way in and out: find the model, tokenize the text, and export the result."""
+"""The inputs and outputs of finetune.py: finding the model, tokenizing the text, and exporting the result."""
 
 import shutil
 from itertools import chain
@@ -16,16 +16,14 @@ from text_files import read_documents
 
 
 def find_model(name: str) -> Path:
-    """Return the folder with a model's config, tokenizer and safetensors files, downloaded if need be."""
+    """Return the folder with a model's config, tokenizer and safetensors files, and download it if necessary."""
     folder = Path(name).expanduser()
     if not folder.exists():
         try:
             patterns = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
             folder = Path(snapshot_download(name, allow_patterns=patterns))
         except (OSError, ValueError) as error:
-            raise ValueError(
-                f"{name} is neither a folder nor a model that the Hugging Face Hub gives: {error}"
-            ) from None
+            raise ValueError(f"{name} is neither a folder nor a model on the Hugging Face Hub: {error}") from None
     if not (folder / "config.json").is_file() or not any(folder.glob("*.safetensors")):
         raise ValueError(f"{folder} lacks config.json or .safetensors files. Give a folder that save_pretrained wrote.")
     return folder
@@ -42,14 +40,14 @@ def read_tokens(path: str, tokenizer: Any, field: str, encoding: str) -> Tensor:
     start = [token for token in tokenizer("a").input_ids[:1] if token == tokenizer.bos_token_id]
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
-    def framed(tokens: list[int]) -> list[int]:
+    def add_start_and_end(tokens: list[int]) -> list[int]:
         # A chat template writes these tokens itself.
         return (start if tokens[:1] != start else []) + tokens + (end if tokens[-1:] != end else [])
 
     pieces = []
     for first in range(0, len(documents), 1000):
         batch = tokenizer(documents[first : first + 1000], add_special_tokens=False, verbose=False).input_ids
-        pieces.append(torch.tensor(list(chain.from_iterable(map(framed, batch))), dtype=torch.int32))
+        pieces.append(torch.tensor(list(chain.from_iterable(map(add_start_and_end, batch))), dtype=torch.int32))
     return torch.cat(pieces)
 
 

@@ -27,7 +27,7 @@ def load_model(folder: Path, trainer: L.Trainer, lora_rank: int | None) -> nn.Mo
     else:
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     if lora_rank:
-        # The adapters are small, so they are built whole: from this seed they start alike under every strategy.
+        # The adapters are small, so they are built unsharded. The seed initializes them equally in all strategies.
         torch.manual_seed(torch.initial_seed())
         config = LoraConfig(task_type="CAUSAL_LM", r=lora_rank, lora_alpha=2 * lora_rank, target_modules="all-linear")
         model = get_peft_model(model, config)
@@ -35,11 +35,13 @@ def load_model(folder: Path, trainer: L.Trainer, lora_rank: int | None) -> nn.Mo
 
 
 class FineTune(L.LightningModule):
-    """`recipe` holds the settings that a resumed run must share with its checkpoint."""
+    """Trains a causal language model. A run resumes only from a checkpoint with the same `run_settings`."""
 
-    def __init__(self, model: nn.Module, learning_rate: float, recipe: dict[str, Any], memory: PeakMemory) -> None:
+    def __init__(
+        self, model: nn.Module, learning_rate: float, run_settings: dict[str, Any], memory: PeakMemory
+    ) -> None:
         super().__init__()
-        self.model, self.learning_rate, self.recipe, self.memory = model, learning_rate, recipe, memory
+        self.model, self.learning_rate, self.run_settings, self.memory = model, learning_rate, run_settings, memory
         self.perplexity = Perplexity()
         # An adapter's checkpoint leaves out the frozen weights, which come from the pretrained files again.
         self.strict_loading = not isinstance(model, PeftModel)
@@ -60,7 +62,7 @@ class FineTune(L.LightningModule):
         self.log("val_perplexity", self.perplexity, prog_bar=True)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["recipe"] = self.recipe
+        checkpoint["recipe"] = self.run_settings
         if isinstance(self.model, PeftModel):
             trained = {name for name, parameter in self.named_parameters() if parameter.requires_grad}
             checkpoint["state_dict"] = {key: value for key, value in checkpoint["state_dict"].items() if key in trained}
@@ -68,12 +70,12 @@ class FineTune(L.LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = checkpoint.get("recipe", {})
         changed = [
-            f"{key} was {saved.get(key)}, not {now}" for key, now in self.recipe.items() if saved.get(key) != now
+            f"{key} was {saved.get(key)}, not {now}" for key, now in self.run_settings.items() if saved.get(key) != now
         ]
         if changed:
             raise ValueError(
                 f"{self.trainer.ckpt_path} is from another run: {'; '.join(changed)}. Repeat that run's arguments to "
-                "resume it, or give another --output to start afresh."
+                "resume it, or give another --output to start a new run."
             )
 
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:

@@ -1,4 +1,4 @@
-"""Choose where the examples run."""
+"""Chooses the accelerator and the devices that the examples run on."""
 
 from typing import Any
 

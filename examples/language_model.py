@@ -13,8 +13,8 @@ from lightning_yafsdp import YaFSDPStrategy
 from llama import Llama, next_token_loss, shape_of
 from recipe import ValidateAtEnd, adamw_with_cosine_decay
 
-# A model with more parameters is built in `configure_model`, where no rank needs a whole copy of it.
-BIG = 500_000_000
+# A model with more parameters than this is built in `configure_model`, so that no rank needs a full copy of it.
+DEFERRED_INIT_THRESHOLD = 500_000_000
 
 
 class LanguageModel(L.LightningModule):
@@ -22,11 +22,11 @@ class LanguageModel(L.LightningModule):
 
     Args:
         preset: The model's shape, from `llama.PRESETS`.
-        depth: How many blocks, if not the preset's own number.
-        learning_rate: The peak of the schedule.
-        weight_decay: AdamW's decay of the matrices.
+        depth: The number of transformer blocks. The default is the preset's.
+        learning_rate: The peak learning rate of the schedule.
+        weight_decay: AdamW's weight decay, which applies only to matrices.
         prompt: The start of the sample that is printed after training.
-        sample_bytes: How much to generate. 0 prints nothing.
+        sample_bytes: The number of bytes to generate. With 0, no sample is printed.
     """
 
     def __init__(
@@ -42,14 +42,14 @@ class LanguageModel(L.LightningModule):
         if sample_bytes and not prompt:
             raise ValueError("The prompt is empty. Give at least one character, or sample_bytes=0 for no sample.")
         self.save_hyperparameters()
-        if shape_of(preset, depth).parameter_count <= BIG:
+        if shape_of(preset, depth).parameter_count <= DEFERRED_INIT_THRESHOLD:
             self.llama = Llama(preset, depth)
         self.perplexity = Perplexity()
         self.last_step_began: float | None = None
         self.build_empty = False
 
     def setup(self, stage: str) -> None:
-        # YaFSDP gives empty weights their initial values later. DDP and `load_from_checkpoint` need real ones.
+        # YaFSDP supports deferred initialization. DDP and `load_from_checkpoint` need materialized weights.
         self.build_empty = isinstance(self.trainer.strategy, YaFSDPStrategy)
 
     def configure_model(self) -> None:
@@ -89,7 +89,7 @@ class LanguageModel(L.LightningModule):
 
     def on_train_end(self) -> None:
         if self.hparams["sample_bytes"]:
-            # Every rank generates, since each holds a part of every layer.
+            # Every rank generates, because each holds a shard of every layer.
             with self.trainer.precision_plugin.forward_context():
                 sample = self.generate(self.hparams["prompt"], self.hparams["sample_bytes"])
             self.trainer.print(f"\nSample: {sample!r}")
@@ -99,8 +99,8 @@ class LanguageModel(L.LightningModule):
         generator = torch.Generator(self.device).manual_seed(0)
         tokens = torch.tensor([list(prompt.encode())], device=self.device)
         for _ in range(count):
-            chances = (self(tokens)[:, -1, :256].float() / temperature).softmax(-1)
-            tokens = torch.cat([tokens, torch.multinomial(chances, 1, generator=generator)], dim=1)
+            probabilities = (self(tokens)[:, -1, :256].float() / temperature).softmax(-1)
+            tokens = torch.cat([tokens, torch.multinomial(probabilities, 1, generator=generator)], dim=1)
         return bytes(tokens[0].tolist()).decode(errors="replace")
 
     def configure_callbacks(self) -> L.Callback:

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 @dataclass(frozen=True, kw_only=True)
 class Shape:
+    """The sizes of a Llama. `width` is the model dimension, and `hidden` is that of the feed-forward layer."""
+
     vocabulary: int
     width: int
     hidden: int
@@ -48,11 +50,14 @@ def shape_of(preset: str | Shape, depth: int | None = None) -> Shape:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Apply the rotary position embedding."""
     first, second = x.chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).type_as(x)
 
 
 class Attention(nn.Module):
+    """Causal grouped-query self-attention with rotary position embeddings."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.head_size = shape.width // shape.heads
@@ -73,6 +78,8 @@ class Attention(nn.Module):
 
 
 class FeedForward(nn.Module):
+    """The SwiGLU feed-forward layer."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.gate = nn.Linear(shape.width, shape.hidden, bias=False)
@@ -84,6 +91,8 @@ class FeedForward(nn.Module):
 
 
 class Block(nn.Module):
+    """One pre-norm transformer block."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.attention_norm = nn.RMSNorm(shape.width, eps=1e-5)
@@ -110,8 +119,8 @@ class Llama(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         # The angles are not a buffer, because bf16-true would round it.
         pairs = self.shape.width // self.shape.heads // 2
-        speeds = self.shape.rope_base ** (-torch.arange(pairs, dtype=torch.float32, device=tokens.device) / pairs)
-        angles = torch.arange(tokens.size(1), device=tokens.device)[:, None] * speeds
+        frequencies = self.shape.rope_base ** (-torch.arange(pairs, dtype=torch.float32, device=tokens.device) / pairs)
+        angles = torch.arange(tokens.size(1), device=tokens.device)[:, None] * frequencies
         cos, sin = angles.cos(), angles.sin()
         x = self.embedding(tokens)
         for block in self.blocks:

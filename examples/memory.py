@@ -1,4 +1,4 @@
-"""A rank's peak memory: of tensors on a GPU, or of the whole process on the CPU."""
+"""Measures a rank's peak memory: the allocated tensors on a GPU, or the process's RSS on the CPU."""
 
 import ctypes
 import re
@@ -22,11 +22,11 @@ class PeakMemory:
         self.process_bytes_before = _process_bytes("VmRSS")
 
     def restart(self, device: torch.device) -> None:
-        """Forget the peaks so far."""
+        """Reset the peak to the current usage."""
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
         elif sys.platform == "linux":
-            # glibc keeps freed memory, such as the whole weights that a strategy has since sharded.
+            # glibc keeps freed memory, such as the full weights that a strategy has since sharded.
             if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
                 trim(0)
             Path("/proc/self/clear_refs").write_text("5")

@@ -1,4 +1,4 @@
-"""What the training examples share: the optimizer, its schedule, and how a run ends."""
+"""The optimizer, the learning-rate schedule and the final validation that the training examples share."""
 
 import math
 from typing import Any
@@ -20,15 +20,15 @@ def adamw_with_cosine_decay(module: L.LightningModule, rate: float, weight_decay
     optimizer = torch.optim.AdamW(groups, lr=rate, betas=(0.9, 0.95), fused=fused or None)
     steps = max(1, module.trainer.max_steps)
 
-    def share_of_rate(step: int) -> float:
+    def rate_factor(step: int) -> float:
         return min(1, 20 * (step + 1) / steps) * (0.55 + 0.45 * math.cos(math.pi * step / steps))
 
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, share_of_rate)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, rate_factor)
     return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
 
 class ValidateAtEnd(L.Callback):
-    """End with a validation, and so with a checkpoint, even if `max_steps` falls between two."""
+    """Ends the run with a validation, and so with a checkpoint, even if `max_steps` falls between two validations."""
 
     def on_train_batch_end(self, trainer: L.Trainer, *_: Any) -> None:
         # Lightning validates before it honours a request to stop.

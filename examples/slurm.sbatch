@@ -1,5 +1,5 @@
 #!/bin/bash
-# From the repository's root, with the virtual environment active. Arguments are Hydra overrides:
+# Submit this from the repository's root, with the virtual environment active. Arguments are Hydra overrides:
 #   sbatch examples/slurm.sbatch model=llama_1b data.path=corpus/
 #SBATCH --job-name=yafsdp
 #SBATCH --nodes=2

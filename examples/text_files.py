@@ -1,6 +1,5 @@
-"""Read the user's text and JSON Lines files. Every example reads them through `read_documents`."""
+"""Reads the user's text and JSON Lines files. Every example reads them through `read_documents`."""
 
-import codecs
 import json
 import re
 import unicodedata
@@ -9,15 +8,6 @@ from pathlib import Path
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 FOLDER_SUFFIXES = (".txt", ".md", ".rst", ".jsonl", ".ndjson")
-
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-MARKS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
 
 Chat = list[dict[str, str]]
 
@@ -42,7 +32,7 @@ def read_documents(
     for file in _files(path):
         text = _decode(file, encoding)
         texts = _record_texts(file, text, field, render_chat) if file.suffix.lower() in JSON_SUFFIXES else [text]
-        documents += [document for document in map(_tidy, texts) if document]
+        documents += [document for document in map(_normalize, texts) if document]
     if not documents:
         raise TextError(f"{path} holds no text: it is empty, or only white space. Give a file or folder with text.")
     return documents
@@ -70,24 +60,26 @@ def _decode(file: Path, encoding: str) -> str:
         data = file.read_bytes()
     except OSError as error:
         raise TextError(f"{file} can't be read: {error.strerror}. Check its permissions.") from None
-    mark = next((mark for mark in MARKS if data.startswith(mark)), b"")
-    data, encoding = data.removeprefix(mark), MARKS.get(mark, encoding)
-    way_out = "Save the file as UTF-8" + (
-        "." if mark else ", or set the encoding option (such as cp1252 or utf-16-le)."
-    )
+    advice = "Save the file as UTF-8, or set the encoding option (such as cp1252 or utf-16-le)."
+    # These three results mean that the file has a byte-order mark. Any other is a guess, so the option applies.
+    detected = json.detect_encoding(data)
+    if has_mark := detected in ("utf-8-sig", "utf-16", "utf-32"):
+        encoding, advice = detected, "Save the file as UTF-8."
     try:
         text = _unix_lines(data.decode(encoding))
     except LookupError:
         raise TextError(f"{encoding!r} is not a text encoding. Use a name such as utf-8 or cp1252.") from None
     except UnicodeDecodeError as error:
-        line = _unix_lines(data[: error.start].decode(encoding)).count("\n") + 1
-        raise TextError(f"{file}, line {line}: byte {data[error.start]:#04x} is not {encoding}. {way_out}") from None
+        # The offset refers to `error.object`, which lacks the byte-order mark in the case of UTF-8.
+        line = _unix_lines(error.object[: error.start].decode(encoding)).count("\n") + 1
+        byte, name = error.object[error.start], error.encoding if has_mark else encoding
+        raise TextError(f"{file}, line {line}: byte {byte:#04x} is not {name}. {advice}") from None
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise TextError(
-            f"{file}, line {line}: a zero byte. This is not text, or it is UTF-16 with no byte-order mark. {way_out}"
+            f"{file}, line {line}: a zero byte. This is not text, or it is UTF-16 with no byte-order mark. {advice}"
         )
-    # Files that were joined with `cat` have a mark at each seam. DOS ends a file with Ctrl-Z.
+    # Files that were joined with `cat` have a byte-order mark at the start of each part. DOS ends a file with Ctrl-Z.
     return text.replace("\n\ufeff", "\n").lstrip("\ufeff").removesuffix("\x1a")
 
 
@@ -95,34 +87,34 @@ def _unix_lines(text: str) -> str:
     return re.sub("\r\r?\n|\r", "\n", text)
 
 
-def _tidy(text: str) -> str:
-    """Drop what an editor changes unseen: blank lines at the ends, spaces at line ends, the way accents are coded."""
+def _normalize(text: str) -> str:
+    """Remove differences that an editor does not show: outer blank lines, trailing spaces and the Unicode form."""
     lines = unicodedata.normalize("NFC", _unix_lines(text)).split("\n")
     return "\n".join(line.rstrip(" \t") for line in lines).strip("\n")
 
 
 def _record_texts(file: Path, text: str, field: str, render_chat: Callable[[Chat], str]) -> Iterator[str]:
-    # Not `splitlines`, which also splits at characters that JSON allows inside a string.
+    # `splitlines` would also split at characters that JSON allows inside a string.
     for number, line in enumerate(text.split("\n"), start=1):
         if not line.strip():
             continue
-        place = f"{file}, line {number}"
+        location = f"{file}, line {number}"
         try:
             record = json.loads(line)
         except json.JSONDecodeError as error:
             raise TextError(
-                f"{place}, column {error.colno}: not JSON ({error.msg}). Write one whole JSON object on each line, "
-                "with no comments, no trailing commas and no array around them."
+                f"{location}, column {error.colno}: not JSON ({error.msg}). Write one complete JSON object on "
+                "each line, with no comments, no trailing commas and no array around them."
             ) from None
-        document = _record_text(record, place, field, render_chat)
+        document = _record_text(record, location, field, render_chat)
         if stray := re.search("[\0\ud800-\udfff]", document):
-            raise TextError(f"{place}: {json.dumps(stray[0])} is padding or half a character, not text. Remove it.")
+            raise TextError(f"{location}: {json.dumps(stray[0])} is padding or half a character, not text. Remove it.")
         yield document
 
 
-def _record_text(record: object, place: str, field: str, render_chat: Callable[[Chat], str]) -> str:
+def _record_text(record: object, location: str, field: str, render_chat: Callable[[Chat], str]) -> str:
     if not isinstance(record, dict):
-        raise TextError(f'{place}: not a JSON object. Write each line as {{"{field}": "..."}}.')
+        raise TextError(f'{location}: not a JSON object. Write each line as {{"{field}": "..."}}.')
     value = record.get(field if field in record else "messages")
     if isinstance(value, str):
         return value
@@ -132,16 +124,16 @@ def _record_text(record: object, place: str, field: str, render_chat: Callable[[
             return render_chat(value)
         except Exception as error:  # A model's chat template can raise anything.
             raise TextError(
-                f'{place}: the chat template failed on these messages ({error}). Mend them, or give plain "{field}".'
+                f'{location}: the chat template failed on these messages ({error}). Fix them, or give plain "{field}".'
             ) from None
     if field not in record and "messages" not in record:
         raise TextError(
-            f'{place}: no "{field}" or "messages" among the keys {list(record)}. Set the field option to the key that '
-            "holds the text."
+            f'{location}: no "{field}" or "messages" among the keys {list(record)}. Set the field option to the '
+            "key that holds the text."
         )
     raise TextError(
-        f"{place}: {json.dumps(value)[:60]} is neither a string nor a list of "
-        '{"role": "...", "content": "..."} messages. Mend or remove the line.'
+        f"{location}: {json.dumps(value)[:60]} is neither a string nor a list of "
+        '{"role": "...", "content": "..."} messages. Fix or remove the line.'
     )
 
 

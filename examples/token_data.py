@@ -1,6 +1,7 @@
-"""Cut a stream of tokens into batches, in an order that a resumed run continues."""
+"""Splits a stream of tokens into samples and batches, in an order that a resumed run continues."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 import lightning as L
 import torch
@@ -10,30 +11,30 @@ from torch.utils.data import DataLoader, Dataset
 from text_files import TextError
 
 
-class Windows(Dataset):
-    """Runs of `length + 1` tokens: `length` inputs, and as many targets one place later."""
+class Samples(Dataset):
+    """Samples of `length + 1` consecutive tokens: `length` inputs, and the targets, which are shifted by one."""
 
     def __init__(self, tokens: Tensor, length: int) -> None:
-        self.windows = tokens.unfold(0, length + 1, length)
+        self.samples = tokens.unfold(0, length + 1, length)
 
     def __len__(self) -> int:
-        return len(self.windows)
+        return len(self.samples)
 
     def __getitem__(self, index: int | Tensor) -> Tensor:
-        return self.windows[index].long()
+        return self.samples[index].long()
 
 
 class TrainingBatches:
-    """One rank's batches for the whole run: shuffled passes over the windows, as many as `max_steps` needs.
+    """One rank's batches for the entire run: shuffled epochs over the samples, as many as `max_steps` needs.
 
-    Lightning keeps `state_dict` in its checkpoints. It counts the windows that all ranks together have used, so a run
-    that resumes on another number of ranks also goes on where it stopped.
+    Lightning keeps `state_dict` in its checkpoints. It counts the samples that all ranks together have used, so a run
+    that resumes on another number of ranks also continues where it stopped.
     """
 
-    def __init__(self, windows: Windows, batch_size: int, trainer: L.Trainer, seed: int) -> None:
+    def __init__(self, samples: Samples, batch_size: int, trainer: L.Trainer, seed: int) -> None:
         if trainer.max_steps < 0:
             raise ValueError("The examples count steps, not epochs. Set the Trainer's max_steps.")
-        self.windows, self.batch_size, self.seed = windows, batch_size, seed
+        self.samples, self.batch_size, self.seed = samples, batch_size, seed
         self.rank, self.world_size = trainer.global_rank, trainer.world_size
         self.count = trainer.max_steps * trainer.accumulate_grad_batches
         self.used = 0
@@ -42,16 +43,15 @@ class TrainingBatches:
         return self.count
 
     def __iter__(self) -> Iterator[Tensor]:
-        orders: dict[int, Tensor] = {}
+        order = lru_cache(maxsize=1)(self._order)  # The epochs only increase, so one cached order is enough.
         for _ in range(self.count):
             first = self.used + self.rank * self.batch_size
-            places = [divmod(place, len(self.windows)) for place in range(first, first + self.batch_size)]
-            orders = {lap: orders[lap] if lap in orders else self._order(lap) for lap in {lap for lap, _ in places}}
+            positions = [divmod(position, len(self.samples)) for position in range(first, first + self.batch_size)]
             self.used += self.batch_size * self.world_size
-            yield self.windows[torch.stack([orders[lap][index] for lap, index in places])]
+            yield self.samples[torch.stack([order(epoch)[index] for epoch, index in positions])]
 
-    def _order(self, lap: int) -> Tensor:
-        return torch.randperm(len(self.windows), generator=torch.Generator().manual_seed(self.seed + lap))
+    def _order(self, epoch: int) -> Tensor:
+        return torch.randperm(len(self.samples), generator=torch.Generator().manual_seed(self.seed + epoch))
 
     def state_dict(self) -> dict[str, int]:
         return {"used": self.used}
@@ -71,17 +71,18 @@ class TokenData(L.LightningDataModule):
             raise ValueError(f"sequence_length={sequence_length} and batch_size={batch_size} must both be 1 or more.")
         if not 0 < validation_share < 1:
             raise ValueError(
-                f"validation_share={validation_share} is not a share. Give one between 0 and 1, like 0.05."
+                f"validation_share={validation_share} is not a fraction. Give one between 0 and 1, like 0.05."
             )
-        window = sequence_length + 1
-        if len(tokens) < 2 * window:
+        sample_length = sequence_length + 1
+        if len(tokens) < 2 * sample_length:
             raise TextError(
                 f"{source} is too short: it has {len(tokens)} tokens, and sequence_length={sequence_length} needs "
-                f"{2 * window}, half to train and half to validate. Give more text, or a shorter sequence length."
+                f"{2 * sample_length}, half to train and half to validate. "
+                "Give more text, or a shorter sequence length."
             )
-        held_out = min(max(window, round(validation_share * len(tokens))), len(tokens) - window)
-        self.training = Windows(tokens[:-held_out], sequence_length)
-        self.validation = Windows(tokens[-held_out:], sequence_length)
+        held_out = min(max(sample_length, round(validation_share * len(tokens))), len(tokens) - sample_length)
+        self.training = Samples(tokens[:-held_out], sequence_length)
+        self.validation = Samples(tokens[-held_out:], sequence_length)
         self.batch_size, self.seed = batch_size, seed
 
     def train_dataloader(self) -> TrainingBatches:

@@ -37,7 +37,7 @@ def main(config: DictConfig) -> float | None:
         trainer.print(f"Checkpoint: {checkpoint}")
     if (loss := trainer.callback_metrics.get("val_loss")) is None:
         return None
-    trainer.print(f"Validation loss: {loss:.3f} (guessing bytes blindly gives 5.545)")
+    trainer.print(f"Validation loss: {loss:.3f} (a uniform guess gives 5.545)")
     return float(loss)
 
 

@@ -1,19 +1,27 @@
 """Sharded training for PyTorch Lightning. Importing the package registers `Trainer(strategy="yafsdp")`."""
 
-import contextlib
+import logging
+from importlib.util import find_spec
 
 from lightning.pytorch.strategies import StrategyRegistry
 
-from lightning_yafsdp import hydra_config
-from lightning_yafsdp.checkpoint.fill import load_pretrained
-from lightning_yafsdp.monitor import CommunicationMonitor
-from lightning_yafsdp.strategy import YaFSDPStrategy
+from lightning_yafsdp.deferred_init import load_pretrained
+from lightning_yafsdp.trainer import hydra_config
+from lightning_yafsdp.trainer.monitor import CommunicationMonitor
+from lightning_yafsdp.trainer.strategy import YaFSDPStrategy
 
 __all__ = ["CommunicationMonitor", "YaFSDPStrategy", "load_pretrained"]
 
 YaFSDPStrategy.register_strategies(StrategyRegistry)
 hydra_config.register(YaFSDPStrategy)
 
-# The name must work whichever package the user imports next. An absent or old pytorch_lightning is no reason to fail.
-with contextlib.suppress(Exception):
-    from lightning_yafsdp import pl  # noqa: F401
+# The name "yafsdp" must work whichever of Lightning's two packages the user imports next.
+try:
+    if find_spec("pytorch_lightning") is not None:
+        from lightning_yafsdp import pl  # noqa: F401
+except Exception as error:  # An old or broken pytorch_lightning must not stop a program that uses lightning.
+    logging.getLogger(__name__).warning(
+        'strategy="yafsdp" works with lightning, but not with the installed pytorch_lightning: %r. To use that '
+        "package, install the same version of it as of lightning.",
+        error,
+    )

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from difflib import get_close_matches
 from typing import Any, Literal, TypeVar, cast
@@ -17,21 +17,24 @@ Init = TypeVar("Init", bound=Callable[..., None])
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Options:
-    """In one form each, whichever form the user gave. `YaFSDPStrategy` explains them."""
+    """The options, each converted to one type. The docstring of `YaFSDPStrategy` explains them."""
 
-    layers: tuple[type[nn.Module] | str, ...] | None
-    zero_stage: Literal[2, 3]
-    activation_checkpointing: int | Literal["all"]
-    memory_budget: int | None
-    shard_size: int | Literal["node"] | None
-    checkpoint_format: Literal["file", "distributed"]
-    async_checkpoint: bool
-    timeout: timedelta
-    process_group_backend: str | None
-    start_method: Literal["popen", "spawn", "fork", "forkserver"]
+    layers: tuple[type[nn.Module] | str, ...] | None = None
+    zero_stage: Literal[2, 3] = 3
+    activation_checkpointing: int | Literal["all"] = 0
+    memory_budget: int | None = None
+    # The engine compares the `repr` between ranks, so it leaves out the options that the engine does not use.
+    shard_size: int | Literal["node"] | None = field(default=None, repr=False)
+    checkpoint_format: Literal["file", "distributed"] = field(default="file", repr=False)
+    async_checkpoint: bool = field(default=False, repr=False)
+    timeout: timedelta = field(default=timedelta(minutes=30), repr=False)
+    process_group_backend: str | None = field(default=None, repr=False)
+    start_method: Literal["popen", "spawn", "fork", "forkserver"] = field(default="popen", repr=False)
 
     @classmethod
-    def parse(cls, **given: Any) -> "Options":
+    def parse(cls, arguments: Mapping[str, Any]) -> "Options":
+        """Take each option from a constructor's arguments, and raise if its value is not allowed."""
+        given = {option.name: arguments[option.name] for option in fields(cls)}
         _one_of(given, "zero_stage", 2, 3)
         _one_of(given, "checkpoint_format", "file", "distributed")
         _one_of(given, "async_checkpoint", False, True)
@@ -50,8 +53,8 @@ class Options:
 
 
 def refusing_unknown_options(init: Init) -> Init:
-    """Taking `**kwargs` for this instead would make LightningCLI offer DDPStrategy's options."""
-    known = [field.name for field in fields(Options)]
+    """Raise a helpful error for an unknown keyword. With `**kwargs`, LightningCLI would offer DDPStrategy's options."""
+    known = [option.name for option in fields(Options)]
 
     @functools.wraps(init)
     def checked(*args: Any, **given: Any) -> None:

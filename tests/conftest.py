@@ -24,7 +24,12 @@ DEVICES_OF = {
 
 # A GPU machine often comes with torch and Lightning, and without Hydra, which only these files need.
 if devices.ON_GPU and find_spec("hydra") is None:
-    collect_ignore = [f"test_{name}.py" for name in ("configs", "examples", "export", "hydra", "options")]
+    collect_ignore = [f"e2e/test_{name}.py" for name in ("configs", "examples", "hydra")]
+    collect_ignore += ["checkpoint/test_export.py", "unit/test_options.py"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fast", action="store_true", help="leave out the slow and exhaustive tests")
 
 
 def pytest_sessionstart():
@@ -43,10 +48,11 @@ def pytest_report_header():
 def pytest_collection_modifyitems(config, items):
     def runs_here(item):
         marker = next((marker.name for marker in item.iter_markers() if marker.name in DEVICES_OF), "cpu")
-        return devices.NAME in DEVICES_OF[marker]
+        is_slow = any(devices.NAME in (slow.args or [devices.NAME]) for slow in item.iter_markers("slow"))
+        return devices.NAME in DEVICES_OF[marker] and not (is_slow and config.getoption("fast"))
 
     config.hook.pytest_deselected(items=[item for item in items if not runs_here(item)])
-    items[:] = filter(runs_here, items)
+    items[:] = sorted(filter(runs_here, items), key=lambda item: item.get_closest_marker("first") is None)
     for item in items if devices.OBSTACLE else ():
         item.add_marker(pytest.mark.skip(f"There is no simulated GPU: {devices.OBSTACLE}."))
 

@@ -1,5 +1,5 @@
 # @package _global_
-# A few seconds that show whether an installation works.
+# A run of a few seconds that checks whether an installation works.
 model:
   sample_bytes: 8
 data:

@@ -1,4 +1,4 @@
-"""What safetensors files call each dtype."""
+"""The names of dtypes in safetensors files."""
 
 import torch
 

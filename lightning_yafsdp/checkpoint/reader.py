@@ -1,27 +1,31 @@
-"""Read and verify the bytes of a saved checkpoint."""
+"""Read the bytes of a saved checkpoint, and verify their checksums."""
 
 import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from lightning_yafsdp.checkpoint import places
-from lightning_yafsdp.checkpoint.crc import crc32, crc32_combine
-from lightning_yafsdp.checkpoint.index import Extent, Index, damaged
-from lightning_yafsdp.checkpoint.memory import BLOCK
-from lightning_yafsdp.checkpoint.outline import label_of_storage
+from zlib_ng.zlib_ng import crc32, crc32_combine
 
-_REQUEST = 8 * BLOCK  # bytes asked of a URL at a time
+from lightning_yafsdp.checkpoint import filesystem
+from lightning_yafsdp.checkpoint.index import Extent, Index, corruption_error
+from lightning_yafsdp.checkpoint.metadata_unpickler import storage_name
+from lightning_yafsdp.checkpoint.utils import BLOCK
+
+_REQUEST_BYTES = 8 * BLOCK  # the number of bytes requested from a URL at a time
 
 
 class Reader:
-    """Open files stay open, so a save that replaces the checkpoint can't mix into a load."""
+    """Reads ranges of a checkpoint's storages, from any thread.
 
-    def __init__(self, place: Path | str, index: Index) -> None:
-        self._place, self._index = place, index
+    Files stay open until `close`, so that a save that replaces the checkpoint cannot mix its bytes into a load.
+    """
+
+    def __init__(self, path: Path | str, index: Index) -> None:
+        self._path, self._index = path, index
         self._files: dict[str, BinaryIO] = {}
         self._lock = threading.Lock()
-        self._step = BLOCK // 4 if isinstance(place, Path) else _REQUEST
+        self._step = BLOCK // 4 if isinstance(path, Path) else _REQUEST_BYTES
 
     def read(self, key: str, start: int, into: memoryview) -> None:
         """Fill `into` from a storage, beginning at its byte `start`."""
@@ -32,12 +36,12 @@ class Reader:
                 into = into[size:]
             start = max(start - extent.size, 0)
         if into:
-            raise damaged(f"{label_of_storage(self._index.pickle, key)} is larger than its record")
+            raise corruption_error(f"{storage_name(self._index.pickle, key)} is larger than its record")
 
-    def sees_checkpoint(self) -> bool:
-        """Whether this process finds the very checkpoint that the index describes, not none or a namesake."""
+    def finds_same_checkpoint(self) -> bool:
+        """Whether this process sees the checkpoint that the index describes, and not another one of the same name."""
         try:
-            return self.checksums([self._index.seal]) == [self._index.seal.crc]
+            return self.checksums([self._index.fingerprint]) == [self._index.fingerprint.crc]
         except (OSError, RuntimeError):
             return False
 
@@ -60,23 +64,23 @@ class Reader:
     def _read(self, name: str, position: int, into: memoryview) -> None:
         with self._lock:
             if name not in self._files:
-                self._files[name] = _open(places.inside(self._place, name))
+                self._files[name] = _open(filesystem.join(self._path, name))
             file = self._files[name]
             file.seek(position)
             while into:
-                count = file.readinto(into[:_REQUEST])  # type: ignore[attr-defined]
+                count = file.readinto(into[:_REQUEST_BYTES])  # type: ignore[attr-defined]
                 if not count:
-                    raise damaged(f"{name or 'the file'} is truncated")
+                    raise corruption_error(f"{name or 'the file'} is truncated")
                 into = into[count:]
 
 
-def share_of(index: Index, reader: int, readers: int) -> list[Extent]:
-    """The bytes that one of several readers verifies: an equal run of the whole, cut at any byte."""
+def extents_to_verify(index: Index, reader: int, readers: int) -> list[Extent]:
+    """Return the bytes that one of several readers verifies. All get an equal share, which may end at any byte."""
     return [share for _, _, shares in _shares(index, readers) for owner, share in shares if owner == reader]
 
 
 def compare_checksums(index: Index, by_reader: list[list[int]]) -> None:
-    """Raise unless the checksums of all shares add up to those that were saved."""
+    """Combine the checksums that the readers have computed, and raise unless they match the saved ones."""
     remaining = [iter(crcs) for crcs in by_reader]
     for key, extent, shares in _shares(index, len(by_reader)):
         crc = 0
@@ -84,10 +88,11 @@ def compare_checksums(index: Index, by_reader: list[list[int]]) -> None:
             crc = crc32_combine(crc, next(remaining[owner]), share.size)
         if crc != extent.crc:
             where = f" in {extent.file}" if extent.file else ""
-            raise damaged(f"the checksum of {label_of_storage(index.pickle, key)}{where} is wrong")
+            raise corruption_error(f"the checksum of {storage_name(index.pickle, key)}{where} is wrong")
 
 
 def _shares(index: Index, readers: int) -> Iterator[tuple[str, Extent, list[tuple[int, Extent]]]]:
+    """Yield each extent that has a checksum, as its storage key, the extent, and its ranges with their readers."""
     extents = [(key, extent) for key, found in index.storages.items() for extent in found if extent.crc is not None]
     quota = sum(extent.size for _, extent in extents) // readers + 1
     position = 0
@@ -100,9 +105,9 @@ def _shares(index: Index, readers: int) -> Iterator[tuple[str, Extent, list[tupl
         yield key, extent, shares
 
 
-def _open(place: Path | str) -> BinaryIO:
-    if isinstance(place, Path):
-        return place.open("rb", buffering=0)
-    fs, path = places.reach(place)
-    file: BinaryIO = fs.open(path, "rb", cache_type="none")
+def _open(path: Path | str) -> BinaryIO:
+    if isinstance(path, Path):
+        return path.open("rb", buffering=0)
+    fs, fs_path = filesystem.get_filesystem(path)
+    file: BinaryIO = fs.open(fs_path, "rb", cache_type="none")
     return file

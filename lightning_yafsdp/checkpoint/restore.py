@@ -1,4 +1,4 @@
-"""Put a loaded checkpoint into a sharded module and its optimizers, each rank reading only its own ranges."""
+"""Load a checkpoint dictionary into a sharded module and its optimizers. Each rank reads only its local shards."""
 
 import copy
 from collections.abc import Mapping
@@ -7,76 +7,83 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from lightning_yafsdp.checkpoint.stored import Stored
-from lightning_yafsdp.engine.optimizers import shard_state, split_like
-from lightning_yafsdp.tensor import Sharded
-from lightning_yafsdp.tensor.private import tree_map_only
-
-
-def check_fit(module: torch.nn.Module, state: Mapping[str, Any], strict: bool) -> None:
-    """Raise what `load_state_dict` would, before it has changed the weights that do fit."""
-    if any(map(_has_own_loading_code, module.modules())):  # It may edit the checkpoint or the module, so it runs once.
-        return
-    own = {key: getattr(value, "shape", None) for key, value in module.state_dict().items()}
-    saved = {key: getattr(value, "shape", None) for key, value in state.items()}
-    if own != saved:
-        # Only the module knows whether the difference matters, so rehearse.
-        with _Copies(skip=True):
-            module.load_state_dict(copy.copy(state), strict=strict)
+from lightning_yafsdp._torch_compat import has_load_hooks, loading_code_of, tree_map_only
+from lightning_yafsdp.checkpoint.lazy import LazyTensor
+from lightning_yafsdp.engine.optimizer import shard_state, split_like
+from lightning_yafsdp.tensor import ShardedTensor
 
 
 def load_module(module: torch.nn.Module, state: Mapping[str, Any], strict: bool) -> None:
-    with _Copies(skip=False):
+    _check_state_dict(module, state, strict)
+    with _InterceptCopies(skip=False):
         module.load_state_dict(state, strict=strict)
 
 
 def load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-    optimizer.load_state_dict(_cut_state(optimizer, saved))
-    shard_state(optimizer)  # That of scalar parameters, and whatever the optimizer itself has made whole.
+    optimizer.load_state_dict(_shard_optimizer_state(optimizer, saved))
+    # This shards the state of scalar parameters, and any tensor that the optimizer itself has unsharded.
+    shard_state(optimizer)
+
+
+def _check_state_dict(module: torch.nn.Module, state: Mapping[str, Any], strict: bool) -> None:
+    """Raise the error that `load_state_dict` would raise, before it has changed the weights that do match."""
+    # Custom loading code may change the checkpoint or the module, so it must run only once.
+    if any(map(_has_own_loading_code, module.modules())):
+        return
+    own = {key: getattr(value, "shape", None) for key, value in module.state_dict().items()}
+    saved = {key: getattr(value, "shape", None) for key, value in state.items()}
+    if own != saved:
+        # Only the module knows whether the difference matters, so do a dry run that copies nothing.
+        with _InterceptCopies(skip=True):
+            module.load_state_dict(copy.copy(state), strict=strict)
 
 
 def _has_own_loading_code(module: torch.nn.Module) -> bool:
-    methods = module.load_state_dict, module._load_from_state_dict, module.set_extra_state
-    packages = {str(getattr(method, "__module__", "")).partition(".")[0] for method in methods}
-    has_hooks = bool(module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
-    return has_hooks or not packages <= {"torch", "torchmetrics"}
+    packages = {str(getattr(method, "__module__", "")).partition(".")[0] for method in loading_code_of(module)}
+    return has_load_hooks(module) or not packages <= {"torch", "torchmetrics"}
 
 
-def _cut_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-    """`load_state_dict` moves all that it is given to the device, so it gets only this rank's ranges."""
-    if not {"state", "param_groups"} <= saved.keys():  # A wrapper with a format of its own.
-        return dict(tree_map_only(Stored, _whole, saved))
+def _shard_optimizer_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """Reduce a saved state to this rank's shards, because `load_state_dict` moves all that it gets to the device."""
+    if not {"state", "param_groups"} <= saved.keys():  # This is an optimizer wrapper with its own format.
+        return dict(_read_lazy_tensors(saved))
     params = [param for group in optimizer.param_groups for param in group["params"]]
     numbers = [number for group in saved["param_groups"] for number in group["params"]]
     by_number = dict(zip(numbers, params, strict=False))  # load_state_dict refuses groups that differ.
     # torch's converter for checkpoint folders turns the numbers into strings.
-    spelled = {str(number): number for number in numbers}
-    state = {spelled.get(key, key): value for key, value in saved["state"].items()}
-    cut = {number: _cut(by_number.get(number), value) for number, value in state.items()}
-    return {key: cut if key == "state" else tree_map_only(Stored, _whole, value) for key, value in saved.items()}
+    by_string = {str(number): number for number in numbers}
+    state = {by_string.get(key, key): value for key, value in saved["state"].items()}
+    local = {number: _shard_param_state(by_number.get(number), value) for number, value in state.items()}
+    return {key: local if key == "state" else _read_lazy_tensors(value) for key, value in saved.items()}
 
 
-def _cut(param: torch.Tensor | None, state: Any) -> Any:
-    def cut(tensor: torch.Tensor) -> torch.Tensor:
-        if not isinstance(param, Sharded) or not param.ndim or tensor.shape != param.shape:
-            return _whole(tensor) if isinstance(tensor, Stored) else tensor
-        if isinstance(tensor, Stored):
-            return _read_like(param, tensor)
-        return tensor if isinstance(tensor, Sharded) else split_like(param, tensor)
+def _shard_param_state(param: torch.Tensor | None, state: Any) -> Any:
+    """Shard the state tensors that have the parameter's shape, and read the others in full."""
 
-    return tree_map_only(torch.Tensor, cut, state)
+    def shard(tensor: torch.Tensor) -> torch.Tensor:
+        if not isinstance(param, ShardedTensor) or not param.ndim or tensor.shape != param.shape:
+            return tensor.read_full() if isinstance(tensor, LazyTensor) else tensor
+        if isinstance(tensor, LazyTensor):
+            return _read_shard(param, tensor)
+        return tensor if isinstance(tensor, ShardedTensor) else split_like(param, tensor)
 
-
-def _read_like(param: Sharded, source: Stored) -> Sharded:
-    return Sharded.like(param, source.elements(param.piece.held).to(param.device))
+    return tree_map_only(torch.Tensor, shard, state)
 
 
-def _whole(tensor: Stored) -> torch.Tensor:
-    return tensor.elements(range(tensor.numel())).view(tensor.shape)
+def _read_shard(param: ShardedTensor, source: LazyTensor) -> ShardedTensor:
+    """Read the elements of `source` that this rank holds of `param`."""
+    return ShardedTensor.like(param, source.elements(param.local_shard.held).to(param.device))
 
 
-class _Copies(TorchFunctionMode):
-    """Steps into the `copy_` calls of `load_state_dict`, so that modules' own loading code and hooks still run."""
+def _read_lazy_tensors(value: Any) -> Any:
+    return tree_map_only(LazyTensor, LazyTensor.read_full, value)
+
+
+class _InterceptCopies(TorchFunctionMode):
+    """Intercepts the `copy_` calls of `load_state_dict`, to read only the local shard or to skip the copy.
+
+    Working at this level lets the modules' own loading code and hooks run as usual.
+    """
 
     def __init__(self, *, skip: bool) -> None:
         super().__init__()
@@ -87,7 +94,7 @@ class _Copies(TorchFunctionMode):
             target, source, *rest = args
             if self._skip:
                 return target
-            if isinstance(source, Stored):
-                by_range = isinstance(target, Sharded) and not target.is_view and target.shape == source.shape
-                args = (target, _read_like(target, source) if by_range else _whole(source), *rest)
+            if isinstance(source, LazyTensor):
+                only_shard = isinstance(target, ShardedTensor) and not target.is_view and target.shape == source.shape
+                args = (target, _read_shard(target, source) if only_shard else source.read_full(), *rest)
         return func(*args, **(kwargs or {}))

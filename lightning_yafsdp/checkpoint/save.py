@@ -1,77 +1,131 @@
-"""A save from start to end: what is taken from the live checkpoint, and which writer gets it."""
+"""The steps of a save: `find_tensors`, `snapshot` and `write`.
 
-from dataclasses import dataclass, field
+For a user's own CheckpointIO, `gather_full_checkpoint` replaces the last two.
+"""
+
+import copy
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
-from lightning_yafsdp.checkpoint.agree import Task, begin
-from lightning_yafsdp.checkpoint.contents import Contents, Entry, Pickled
-from lightning_yafsdp.checkpoint.sources import Sources, in_order_of
-from lightning_yafsdp.checkpoint.write_file import write_file
-from lightning_yafsdp.checkpoint.write_folder import Value, flatten, write_folder
-from lightning_yafsdp.comm.team import Team
+from lightning_yafsdp.checkpoint.dcp_format import FlatValue, flatten, write_folder
+from lightning_yafsdp.checkpoint.pickling import CheckpointContents, Pickled, ShardedTensorInfo
+from lightning_yafsdp.checkpoint.sources import Sources, match_local_shards
+from lightning_yafsdp.checkpoint.task import Task, begin
+from lightning_yafsdp.checkpoint.utils import memoryview_of
+from lightning_yafsdp.checkpoint.zip_format import write_file
+from lightning_yafsdp.comm.host_group import HostGroup
+from lightning_yafsdp.tensor import ShardedTensor
 
 Format = Literal["file", "distributed"]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Snapshot:
-    """One rank's share of a checkpoint, free of the user's objects. Only rank 0 has pickles and plain tensors."""
+    """What one rank contributes to a checkpoint. It refers to none of the user's objects, except for tensor memory.
 
-    entries: list[Entry] = field(default_factory=list)
-    pieces: list[torch.Tensor] = field(default_factory=list)
-    plain: list[torch.Tensor] = field(default_factory=list)
-    root: Pickled | None = None
-    values: list[Value] | None = None  # in the distributed format
-    error: Exception | None = None  # raised once all ranks are there to hear it
+    Only rank 0's snapshot has pickles and plain storages.
+    """
+
+    sharded: list[ShardedTensorInfo] = field(default_factory=list)
+    local_shards: list[torch.Tensor] = field(default_factory=list)
+    plain_storages: list[torch.Tensor] = field(default_factory=list)
+    root: Pickled | None = None  # the pickle of the checkpoint dictionary
+    values: list[FlatValue] | None = None  # the flattened dictionary, only in the "distributed" format
+    error: Exception | None = None  # It is raised later, in a collective, so that it reaches all ranks.
 
 
-def survey(checkpoint: dict[str, Any]) -> Contents | Exception:
-    """Find the tensors of a checkpoint. All ranks call this together, from the main thread."""
+def find_tensors(checkpoint: dict[str, Any]) -> CheckpointContents | Exception:
+    """Find the tensors of a checkpoint. All ranks call this together, from the main thread.
+
+    An error in the search is returned, so that a later step can raise it on all ranks.
+    """
     try:
-        contents = Contents(checkpoint)
+        contents = CheckpointContents(checkpoint)
     except Exception as error:
         return error
     contents.gather_views()
     return contents
 
 
-def snapshot(contents: Contents | Exception, format: Format, rank: int) -> Snapshot:
-    """As under DDP, rank 0's checkpoint is the one that counts. Its tensors are not copied."""
-    if isinstance(contents, Exception):
-        return Snapshot(error=contents)
-    if rank:
-        return Snapshot(entries=contents.entries, pieces=contents.locals)
+def snapshot(contents: CheckpointContents | Exception, format: Format, rank: int) -> Snapshot:
+    """Pickle the checkpoint, without copying its tensors. As under DDP, it is rank 0's dictionary that is saved."""
+    if rank or isinstance(contents, Exception):
+        return _shards_only(contents)
     try:
         root = contents.pickle(contents.checkpoint)
         values = list(flatten(contents, contents.checkpoint)) if format == "distributed" else None
     except Exception as error:
         return Snapshot(error=error)
-    return Snapshot(entries=contents.entries, pieces=contents.locals, plain=contents.plain, root=root, values=values)
+    return replace(_shards_only(contents), plain_storages=contents.plain_storages, root=root, values=values)
 
 
-def write(team: Team, taken: Snapshot, place: Path | str) -> None:
-    """Write the snapshots of all ranks to rank 0's place. This is a collective, on any thread."""
-    task, place = begin(team, "save", place)
-    sources = agree_on_sources(task, taken)
-    root, values = task.on_first(lambda: (taken.root, taken.values))
+def write(host_group: HostGroup, local: Snapshot, path: Path | str) -> None:
+    """Write the snapshots of all ranks to the path that rank 0 gives. This is a collective, on any thread."""
+    task, path = begin(host_group, "save", path)
+    sources = _agree_on_sources(task, local)
+    root, values = task.on_rank_zero(lambda: (local.root, local.values))
     assert root is not None
     if values is None:
-        write_file(task, sources, sources.archive(root), place)
+        write_file(task, sources, sources.archive(root), path)
     else:
-        write_folder(task, sources, root, values, place)
+        write_folder(task, sources, root, values, path)
 
 
-def agree_on_sources(task: Task, taken: Snapshot) -> Sources:
-    def describe() -> tuple[list[Entry], list[int]] | None:
-        if taken.error is not None:
-            raise taken.error
-        return None if task.team.rank else (taken.entries, [len(storage) for storage in taken.plain])
+def gather_full_checkpoint(task: Task, contents: CheckpointContents | Exception) -> dict[str, Any]:
+    """On rank 0, return the checkpoint with a full CPU tensor for each sharded one. Elsewhere, return `{}`."""
+    sources = _agree_on_sources(task, _shards_only(contents))
+    assert isinstance(contents, CheckpointContents)
+    # Allocate first. If rank 0 ran out of memory during the transfer, the other ranks would be left waiting.
+    infos = sources.sharded if task.host_group.rank == 0 else []
+    full_tensors = task.run_locally(lambda: [torch.empty(info.shape, dtype=info.dtype, device="cpu") for info in infos])
+    task.all_gather(lambda: _gather(sources, full_tensors))
+    return task.run_locally(lambda: _substitute(contents, full_tensors) if task.host_group.rank == 0 else {})
 
-    described = task.everywhere(describe)[0]
+
+def _shards_only(contents: CheckpointContents | Exception) -> Snapshot:
+    if isinstance(contents, Exception):
+        return Snapshot(error=contents)
+    return Snapshot(sharded=contents.sharded, local_shards=contents.local_shards)
+
+
+def _agree_on_sources(task: Task, local: Snapshot) -> Sources:
+    """Raise the error of any rank's snapshot, and number this rank's shards as rank 0 does."""
+
+    def describe() -> tuple[list[ShardedTensorInfo], list[int]] | None:
+        if local.error is not None:
+            raise local.error
+        return None if task.host_group.rank else (local.sharded, [len(storage) for storage in local.plain_storages])
+
+    described = task.all_gather(describe)[0]
     assert described is not None
-    entries, plain_sizes = described
-    pieces = task.privately(lambda: in_order_of(entries, taken.entries, taken.pieces))
-    return Sources(task.team, entries, plain_sizes, [*pieces, *taken.plain])
+    sharded, plain_sizes = described
+    local_shards = task.run_locally(lambda: match_local_shards(sharded, local.sharded, local.local_shards))
+    return Sources(task.host_group, sharded, plain_sizes, [*local_shards, *local.plain_storages])
+
+
+def _gather(sources: Sources, full_tensors: list[torch.Tensor]) -> None:
+    """Fill rank 0's full tensors from the shards of all ranks."""
+    for source in range(len(sources.sharded)):
+        if sources.host_group.rank != 0:
+            sources.send(sources.parts(source), 0)
+            continue
+        position = 0
+        for block in sources.collect(sources.parts(source)):
+            memoryview_of(full_tensors[source])[position : position + len(block)] = block
+            position += len(block)
+
+
+def _substitute(contents: CheckpointContents, full_tensors: list[torch.Tensor]) -> dict[str, Any]:
+    """Return a deep copy of the checkpoint with full tensors instead of sharded ones. Plain tensors are shared."""
+
+    def to_plain(tensor: torch.Tensor) -> torch.Tensor:
+        if not isinstance(tensor, ShardedTensor):
+            return tensor
+        full = contents.gathered[id(tensor)] if tensor.is_view else full_tensors[contents.source_of(tensor)]
+        full = full.reshape(tensor.shape)
+        return torch.nn.Parameter(full, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else full
+
+    return copy.deepcopy(contents.checkpoint, {id(tensor): to_plain(tensor) for tensor in contents.tensors})

@@ -1,20 +1,26 @@
-"""Which rank holds which bytes of a checkpoint, and how they get to the rank that writes them."""
+"""Which rank holds which bytes of a checkpoint, and how those bytes reach the rank that writes them.
+
+See Note [Sources] in pickling.py.
+"""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
+from zlib_ng.zlib_ng import crc32
 
-from lightning_yafsdp.checkpoint.contents import Entry, Pickled
-from lightning_yafsdp.checkpoint.frame import Frame
-from lightning_yafsdp.checkpoint.memory import BLOCK, bytes_of, window
-from lightning_yafsdp.comm.team import Team
+from lightning_yafsdp.checkpoint import filesystem
+from lightning_yafsdp.checkpoint.pickling import Pickled, ShardedTensorInfo
+from lightning_yafsdp.checkpoint.utils import BLOCK, bytes_of, dotted, memoryview_of
+from lightning_yafsdp.checkpoint.zip_layout import ZipLayout
+from lightning_yafsdp.comm.host_group import HostGroup
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Part:
-    """A run of bytes that one rank holds: `size` of them, from `start` in its share of a source."""
+    """A range of bytes that one rank holds: `size` bytes, from `start` in that rank's shard of a source."""
 
     rank: int
     source: int
@@ -22,83 +28,125 @@ class Part:
     size: int
 
 
-Record = bytes | list[Part]
-
-
 class Archive:
-    """One torch.save file: a pickle, and for each of its storages the parts that make it up."""
+    """The contents of one torch.save file: the pickle, the byte order and the version, then one record per storage.
 
-    FIRST_STORAGE = 3
+    Each storage is given as the parts that it consists of, in order.
+    """
 
     def __init__(self, pickle: bytes, storages: Sequence[list[Part]]) -> None:
-        self.records: list[Record] = [pickle, sys.byteorder.encode(), b"3\n", *storages]
+        self.leading_records, self.storages = [pickle, sys.byteorder.encode(), b"3\n"], storages
         names = ["data.pkl", "byteorder", "version", *(f"data/{key}" for key in range(len(storages)))]
-        sizes = [len(item) if isinstance(item, bytes) else sum(part.size for part in item) for item in self.records]
-        self.frame = Frame(names, sizes)
+        sizes = [*map(len, self.leading_records), *(sum(part.size for part in parts) for parts in storages)]
+        self.layout = ZipLayout(names, sizes)
+        self.storage_starts = self.layout.starts[len(self.leading_records) :]
 
 
+@dataclass(frozen=True, eq=False, slots=True)
 class Sources:
-    """The bytes behind rank 0's checkpoint, of which this rank holds `held`."""
+    """The tensor bytes of rank 0's checkpoint."""
 
-    def __init__(self, team: Team, entries: list[Entry], plain_sizes: list[int], held: list[torch.Tensor]) -> None:
-        self.team, self.entries, self._plain_sizes, self._held = team, entries, plain_sizes, held
+    host_group: HostGroup
+    sharded: list[ShardedTensorInfo]
+    plain_sizes: list[int]  # the number of bytes in each plain storage
+    local: list[torch.Tensor]  # what this rank holds of each source
 
     def parts(self, source: int) -> list[Part]:
-        """All bytes of a source, in order."""
-        if source >= len(self.entries):
-            return [Part(rank=0, source=source, start=0, size=self._plain_sizes[source - len(self.entries)])]
-        entry, team = self.entries[source], self.team
-        # Shard groups hold equal copies, so they take turns.
-        first = source % (team.size // team.shard_size) * team.shard_size
+        """Return the parts that make up a source, in order."""
+        if source >= len(self.sharded):
+            return [Part(rank=0, source=source, start=0, size=self.plain_sizes[source - len(self.sharded)])]
+        info, host_group = self.sharded[source], self.host_group
+        # All shard groups hold the same data, so the tensors are divided among them to spread the writing.
+        first = host_group.mesh.shard_group(source % host_group.mesh.replicas).start
         return [
-            Part(rank=first + owner, source=source, start=0, size=len(entry.span.of(owner)) * entry.dtype.itemsize)
-            for owner in entry.span.owners()
+            Part(rank=first + owner, source=source, start=0, size=len(info.span.of(owner)) * info.dtype.itemsize)
+            for owner in info.span.owners()
         ]
 
     def archive(self, pickled: Pickled) -> Archive:
         return Archive(pickled.data, [self.parts(source) for source in pickled.sources])
 
-    def blocks(self, part: Part) -> Iterator[memoryview]:
-        """The bytes of one of this rank's parts, a block at a time."""
-        return map(window, self._host_blocks(part))
-
     def slice(self, part: Part, start: int, stop: int) -> torch.Tensor:
-        assert part.rank == self.team.rank
-        return bytes_of(self._held[part.source])[part.start + start : part.start + stop].cpu()
+        """Return a range of the bytes of one of this rank's parts, on the CPU."""
+        assert part.rank == self.host_group.rank
+        return bytes_of(self.local[part.source])[part.start + start : part.start + stop].cpu()
 
-    def send(self, part: Part, writer: int) -> None:
-        for block in self._host_blocks(part):
-            self.team.send(block, writer)
+    def send(self, parts: Iterable[Part], writer: int) -> None:
+        """Send those of the parts that this rank holds. The writer must call `collect` with the same parts."""
+        for part in parts:
+            if part.rank == self.host_group.rank:
+                for block in self._local_blocks(part):
+                    self.host_group.send(block, writer)
 
-    def collect(self, part: Part) -> Iterator[memoryview]:
-        """The bytes of a part of this rank's, or of one that its holder sends. Each block is valid until the next."""
-        if part.rank == self.team.rank:
-            yield from self.blocks(part)
-            return
+    def collect(self, parts: Iterable[Part]) -> Iterator[memoryview]:
+        """Yield the bytes of the parts in blocks, receiving those of other ranks. A block is valid until the next."""
+        for part in parts:
+            blocks = self._local_blocks(part) if part.rank == self.host_group.rank else self._receive(part)
+            yield from map(memoryview_of, blocks)
+
+    def _receive(self, part: Part) -> Iterator[torch.Tensor]:
         buffer = torch.empty(min(part.size, BLOCK), dtype=torch.uint8, device="cpu")
         for start in range(0, part.size, BLOCK):
             block = buffer[: part.size - start]
-            self.team.recv(block, part.rank)
-            yield window(block)
+            self.host_group.recv(block, part.rank)
+            yield block
 
-    def _host_blocks(self, part: Part) -> Iterator[torch.Tensor]:
+    def _local_blocks(self, part: Part) -> Iterator[torch.Tensor]:
         return (self.slice(part, start, min(start + BLOCK, part.size)) for start in range(0, part.size, BLOCK))
 
 
-def in_order_of(wanted: list[Entry], entries: list[Entry], pieces: list[torch.Tensor]) -> list[torch.Tensor]:
-    """This rank's pieces of rank 0's tensors."""
-    mine = {
-        (name, entry.dtype, entry.span): piece
-        for entry, piece in zip(entries, pieces, strict=True)
-        for name in entry.names
+def match_local_shards(
+    wanted: list[ShardedTensorInfo], sharded: list[ShardedTensorInfo], local_shards: list[torch.Tensor]
+) -> list[torch.Tensor]:
+    """Return this rank's shard of each of rank 0's sharded tensors, `wanted`, in rank 0's order."""
+    by_key = {
+        (name, info.dtype, info.span): shard
+        for info, shard in zip(sharded, local_shards, strict=True)
+        for name in info.names
     }
     ordered = []
-    for entry in wanted:
-        found = [mine[key] for name in entry.names if (key := (name, entry.dtype, entry.span)) in mine]
+    for info in wanted:
+        found = [by_key[key] for name in info.names if (key := (name, info.dtype, info.span)) in by_key]
         if not found:
             raise RuntimeError(
-                f"rank 0's checkpoint holds the sharded tensor {entry.label} of shape {entry.shape}, and this rank's "
-                "does not. Every rank holds a part of it, so add it on all ranks, under the same key."
+                f"rank 0's checkpoint holds the sharded tensor {dotted(info.names[0])} of shape {info.shape}, and this "
+                "rank's does not. Every rank holds a shard of it, so add it on all ranks, under the same key."
             )
         ordered.append(found[0])
     return ordered
+
+
+def stream_archives(sources: Sources, archives: Sequence[Archive], writer: int, path: Path | str) -> list[list[int]]:
+    """Write the archives one after another into a new file on rank `writer`, while other ranks send their parts.
+
+    On the writer, return the checksums of each archive's records. On other ranks, return an empty list.
+    """
+    if sources.host_group.rank != writer:
+        sources.send((part for archive in archives for parts in archive.storages for part in parts), writer)
+        return []
+    crcs: list[list[int]] = [[] for _ in archives]
+    blocks = (block for archive, own in zip(archives, crcs, strict=True) for block in _encode(sources, archive, own))
+    try:
+        with filesystem.create(path, sum(archive.layout.size for archive in archives)) as file:
+            for block in blocks:
+                file.write(block)
+    except Exception:
+        # Receive the rest. The other ranks can learn of the failure only after they have sent it all.
+        for _ in blocks:
+            pass
+        raise
+    return crcs
+
+
+def _encode(sources: Sources, archive: Archive, crcs: list[int]) -> Iterator[bytes | memoryview]:
+    """Yield all bytes of an archive in order, and append the checksum of each record to `crcs`."""
+    records: list[Iterable[bytes | memoryview]] = [[record] for record in archive.leading_records]
+    for number, blocks in enumerate([*records, *map(sources.collect, archive.storages)]):
+        yield archive.layout.header(number)
+        crc = 0
+        for block in blocks:
+            crc = crc32(block, crc)
+            yield block
+        crcs.append(crc)
+        yield archive.layout.trailer(number, crc)
+    yield archive.layout.directory(crcs)

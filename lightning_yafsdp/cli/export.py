@@ -1,4 +1,4 @@
-"""`yafsdp export`: a checkpoint's weights as a safetensors file."""
+"""`yafsdp export` writes the weights of a checkpoint to a safetensors file."""
 
 import argparse
 import sys
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from lightning_yafsdp.checkpoint import places
+from lightning_yafsdp.checkpoint import filesystem
 from lightning_yafsdp.checkpoint.export import Export
 
 _DTYPES = ("float64", "float32", "float16", "bfloat16")
@@ -16,28 +16,29 @@ _DTYPES = ("float64", "float32", "float16", "bfloat16")
 
 def add_parser(subparsers: Any) -> None:
     summary = "write a checkpoint's weights to a safetensors file"
-    parser = subparsers.add_parser("export", help=summary, description=f"{summary.capitalize()}, a block at a time.")
-    parser.add_argument("checkpoint", help="a checkpoint file or folder: a path or a URL")
+    parser = subparsers.add_parser("export", help=summary, description=f"{summary.capitalize()}, block by block.")
+    parser.add_argument("checkpoint", help="the path or URL of a checkpoint file or folder")
     parser.add_argument("output", type=Path, help="a .safetensors file, or a folder to put model.safetensors in")
-    parser.add_argument("--dtype", choices=_DTYPES, help="convert floating-point tensors (default: keep each one's)")
+    parser.add_argument("--dtype", choices=_DTYPES, help="cast floating-point tensors to this dtype (default: no cast)")
     parser.add_argument(
         "--strip-prefix",
         default="",
         metavar="PREFIX",
-        help="export only the submodule with this name, such as model, and take that name off its keys",
+        help="export only the submodule with this name, such as model, and remove that prefix from its keys",
     )
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:
     output = args.output if args.output.suffix == ".safetensors" else args.output / "model.safetensors"
+    dtype = getattr(torch, args.dtype) if args.dtype else None
     try:
-        export = Export(places.locate(args.checkpoint), args.strip_prefix, args.dtype and getattr(torch, args.dtype))
+        export = Export(filesystem.locate(args.checkpoint), args.strip_prefix, dtype)
         with tqdm(total=export.size, unit="B", unit_scale=True, desc=output.name) as bar:
             export.write(output.absolute(), bar.update)
     except (OSError, RuntimeError, ValueError, ImportError) as error:
         sys.exit(f"yafsdp export: could not export {args.checkpoint}: {error}")
     if export.left_out:
         more = ", ..." if len(export.left_out) > 5 else ""
-        print(f"Left out, as outside the prefix or not tensors: {', '.join(export.left_out[:5])}{more}")
+        print(f"Left out because they lack the prefix or are not tensors: {', '.join(export.left_out[:5])}{more}")
     print(f"Wrote {len(export.tensors)} tensors to {output}")

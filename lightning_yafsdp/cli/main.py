@@ -1,17 +1,15 @@
-"""The `yafsdp` command. Each subcommand's module adds its parser, and sets `run` to a function of the arguments."""
+"""The entry point of the `yafsdp` command. Each subcommand adds its parser, and sets `run` to its main function."""
 
 import argparse
 from collections.abc import Sequence
 
 from lightning_yafsdp.cli import export, plan
 
-SUBCOMMANDS = (plan, export)
-
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="yafsdp", description="Tools for sharded training with lightning_yafsdp.")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
-    for subcommand in SUBCOMMANDS:
-        subcommand.add_parser(subparsers)
+    plan.add_parser(subparsers)
+    export.add_parser(subparsers)
     args = parser.parse_args(argv)
     args.run(args)

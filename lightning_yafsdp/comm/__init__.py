@@ -1,1 +1,1 @@
-"""Streams and events, collectives for each backend, and agreement between ranks."""
+"""Streams and events, collectives for each backend, and negotiation between ranks."""

@@ -1,14 +1,18 @@
-"""The two ways in which a run ends because of other ranks."""
+"""The errors with which a run ends because of other ranks, and what their messages refer to."""
 
 import os
 import re
+from importlib import resources
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-SEE_DOCS = "See docs/troubleshooting.md."
-_LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
+_PACKAGE = Path(str(resources.files("lightning_yafsdp")))
+_LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{_PACKAGE}{os.sep}")
+# pip installs the manual inside the package. In a clone, it lies beside the package.
+_DOCS = _PACKAGE / "docs" if (_PACKAGE / "docs").is_dir() else _PACKAGE.parent / "docs"
+SEE_DOCS = f"See {_DOCS / 'troubleshooting.md'}."
 
 
 def is_library(file: str) -> bool:
@@ -21,10 +25,7 @@ _BACKEND_WORDS = re.compile(r"gloo/|pair closure|NCCL")
 
 
 class RanksDisagreeError(RuntimeError):
-    """Ranks are at points that cannot both be served."""
-
-    def __init__(self, *sides: str) -> None:
-        super().__init__(*sides)
+    """Two ranks are at different calls, each of which needs all ranks. Each argument says what one rank does."""
 
     def __str__(self) -> str:
         return (

@@ -6,6 +6,7 @@ On a GPU a layer may fork a stream of its own, and autograd runs each node of ba
 streams that the engine has seen, and each of them waits for a job itself before it uses that job's memory.
 """
 
+import os
 import queue
 import threading
 import time
@@ -14,34 +15,41 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
-from lightning_yafsdp.comm.threads import starting_patient_threads
+from lightning_yafsdp._torch_compat import is_profiling
 
 
 class Wait(Enum):
-    """Every reason for which one stream waits for the other. The tests remove each in turn, and expect a race."""
+    """Every reason for which one stream waits for the other.
 
-    # The communication stream waits for the compute stream.
-    WEIGHT_BUFFER_FREE = auto()  # a gather starts after the buffer's last user, and after the optimizer's step
-    GRADIENT_WRITTEN = auto()  # a reduce starts after backward has filled the buffer
+    A reason is only a label, and does not change what is waited for. The tests remove each in turn, and expect a race.
+    """
+
+    # The communication stream waits for all work that is queued on the compute stream.
+    WEIGHT_BUFFER_FREE = auto()  # An all-gather starts after the buffer's last use, and after the optimizer's step.
+    GRADIENT_WRITTEN = auto()  # A reduce-scatter starts after backward has filled the buffer.
     # The compute stream waits for the communication stream.
-    GATHERED = auto()  # a layer computes after its gather
-    GRADIENT_BUFFER_FREE = auto()  # backward writes to a buffer after its last reduce
-    REDUCED = auto()  # gradient shards are handed out, or touched, after their reduces
-    SHARD_SENT = auto()  # a shard changes after the gathers that read it
-    MEMORY_IDLE = auto()  # a buffer is given up after the collectives that use it
-    COMMUNICATOR_IDLE = auto()  # a collective on the compute stream starts after those of the schedule
+    GATHERED = auto()  # A layer computes after its all-gather.
+    GRADIENT_BUFFER_FREE = auto()  # Backward writes to a buffer after its last reduce-scatter.
+    REDUCED = auto()  # A gradient shard is used after its reduce-scatter.
+    SHARD_SENT = auto()  # A weight shard changes after the all-gathers that read it.
+    MEMORY_IDLE = auto()  # A buffer is freed after the collectives that use it.
+    COMMUNICATOR_IDLE = auto()  # A collective on the compute stream starts after the scheduled ones.
+
+
+JobKind = Literal["all-gather", "reduce-scatter", "all-reduce"]
 
 
 @dataclass(slots=True, eq=False)
 class Job:
-    """Work on the communication stream. `event` is the stream's own mark of its end."""
+    """A collective on the communication stream, with the copies and casts that belong to it."""
 
-    label: str
-    event: Any = None
+    kind: JobKind
+    label: str  # for error messages and profiler traces
+    event: Any = None  # It is set, or recorded, at the job's end.
     awaited_by: set[Any] = field(default_factory=set)  # compute streams
 
 
@@ -49,7 +57,7 @@ class Job:
 class Interval:
     """Seconds since a recording began, in which a collective ran or the compute stream waited for one."""
 
-    label: str
+    kind: JobKind
     is_wait: bool
     start: float
     end: float
@@ -60,27 +68,27 @@ class Streams(ABC):
 
     def __init__(self) -> None:
         self._last: Job | None = None
-        self._marks: list[tuple[str, bool, Any, Any]] | None = None
+        self._marks: list[tuple[JobKind, bool, Any, Any]] | None = None
         self._origin: Any = None
 
-    def submit(self, label: str, work: Callable[[], None], *, after: Wait) -> Job:
-        """Run `work` once everything that the compute stream has been given so far is done."""
-        job = self._last = Job(label)
+    def submit(self, kind: JobKind, unit: str, work: Callable[[], None], *, reason: Wait) -> Job:
+        """Run `work`, a collective of the named unit, after all that the compute stream has been given so far."""
+        job = self._last = Job(kind, f"the {kind} of {unit}")
         if self._marks is not None:
-            work = self._marked(label, False)(work)
-        if torch.autograd._profiler_enabled():
-            with torch.profiler.record_function(f"yafsdp: {label}"):
-                self._submit(job, work, after)
+            work = self._marked(kind, False)(work)
+        if is_profiling():
+            with torch.profiler.record_function(f"yafsdp: {job.label}"):
+                self._submit(job, work, reason)
         else:
-            self._submit(job, work, after)
+            self._submit(job, work, reason)
         return job
 
     def wait(self, job: Job, reason: Wait) -> None:
         """Hold the compute stream until `job` is done."""
-        if self._marks is None and not torch.autograd._profiler_enabled():
+        if self._marks is None and not is_profiling():
             self._wait(job, reason)
             return
-        with torch.profiler.record_function(f"yafsdp: wait for {job.label}"), self._marked(job.label, True):
+        with torch.profiler.record_function(f"yafsdp: wait for {job.label}"), self._marked(job.kind, True):
             self._wait(job, reason)
 
     def join(self, reason: Wait) -> None:
@@ -114,16 +122,16 @@ class Streams(ABC):
         end, marks, self._marks = self._now(), self._marks or [], None
         length = self._seconds(self._origin, end)
         return length, [
-            Interval(label, is_wait, self._seconds(self._origin, first), self._seconds(self._origin, last))
-            for label, is_wait, first, last in marks
+            Interval(kind, is_wait, self._seconds(self._origin, first), self._seconds(self._origin, last))
+            for kind, is_wait, first, last in marks
         ]
 
     @contextmanager
-    def _marked(self, label: str, is_wait: bool) -> Iterator[None]:
+    def _marked(self, kind: JobKind, is_wait: bool) -> Iterator[None]:
         marks, start = self._marks, self._now()
         yield
         if marks is not None:
-            marks.append((label, is_wait, start, self._now()))
+            marks.append((kind, is_wait, start, self._now()))
 
     def _now(self) -> Any:
         return time.perf_counter()
@@ -140,10 +148,10 @@ class Streams(ABC):
         return True
 
     def abandon(self) -> None:  # noqa: B027
-        """From any thread, once the groups are cut: make the host's waits fail, even for a job that never ends."""
+        """From any thread, once the groups are aborted: make the host's waits fail, even for a job that never ends."""
 
     @abstractmethod
-    def _submit(self, job: Job, work: Callable[[], None], after: Wait) -> None: ...
+    def _submit(self, job: Job, work: Callable[[], None], reason: Wait) -> None: ...
 
     @abstractmethod
     def _wait(self, job: Job, reason: Wait) -> None: ...
@@ -166,10 +174,10 @@ class ThreadStreams(Streams):
         self._awaited: Job | None = None
         self._is_abandoned = False
         self._worker = threading.Thread(target=self._work, name="yafsdp-communication", daemon=True)
-        with starting_patient_threads():
+        with starting_batch_threads():
             self._worker.start()
 
-    def _submit(self, job: Job, work: Callable[[], None], after: Wait) -> None:
+    def _submit(self, job: Job, work: Callable[[], None], reason: Wait) -> None:
         job.event = threading.Event()
         self._queue.put((job, work))
 
@@ -202,3 +210,28 @@ class ThreadStreams(Streams):
     def close(self) -> None:
         self._queue.put(None)
         self._worker.join(timeout=1 if self._is_abandoned else 5)
+
+
+@contextmanager
+def starting_batch_threads() -> Iterator[None]:
+    """Threads that start in this block get their full share of a core, but don't preempt another thread when they wake.
+
+    Gloo's socket thread spins while a sender holds the connection's lock. Where cores are scarce, it would preempt that
+    very sender, and spin for a whole time slice.
+    """
+    changed = _switch("SCHED_OTHER", "SCHED_BATCH")  # New threads inherit it.
+    try:
+        yield
+    finally:
+        if changed:
+            _switch("SCHED_BATCH", "SCHED_OTHER")
+
+
+def _switch(old: str, new: str) -> bool:
+    try:
+        if os.sched_getscheduler(0) != getattr(os, old):
+            return False
+        os.sched_setscheduler(0, getattr(os, new), os.sched_param(0))
+    except (AttributeError, OSError):  # Not Linux, or not allowed.
+        return False
+    return True

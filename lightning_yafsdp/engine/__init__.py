@@ -1,1 +1,4 @@
-"""Module hooks, buffers, the schedule and gradients. Private: only the strategy and the commands use it."""
+"""Runs a sharded module: all-gathers its layers, reduce-scatters their gradients, and steps its optimizers.
+
+Start with Note [One training step] in engine.py.
+"""

@@ -1,4 +1,4 @@
-"""Follow autograd: take each gradient as it arrives, reduce a flat when it is complete, and settle at the end."""
+"""The backward pass: move each gradient into its buffer, reduce-scatter each flat parameter, and finalize."""
 
 import weakref
 from collections import Counter
@@ -9,56 +9,82 @@ from typing import Any
 
 import torch
 
-from lightning_yafsdp.comm.votes import Kind
-from lightning_yafsdp.engine.gradient_buffers import GradientBuffers
-from lightning_yafsdp.engine.schedule import Phase, Schedule
-from lightning_yafsdp.engine.state import Flat, Shards, Weight
-from lightning_yafsdp.tensor import Sharded, private
+from lightning_yafsdp import _torch_compat as compat
+from lightning_yafsdp.comm.negotiation import RequestKind
+from lightning_yafsdp.engine.grad_buffers import GradBuffers
+from lightning_yafsdp.engine.scheduler import Phase, Scheduler
+from lightning_yafsdp.engine.state import FlatParam, ParamState, ShardedModelState
+from lightning_yafsdp.tensor import ShardedTensor
 
 
-class Backward:
-    def __init__(self, shards: Shards, buffers: GradientBuffers, schedule: Schedule) -> None:
-        self._buffers, self._schedule = buffers, schedule
-        schedule.services["settle"] = self._settle
-        # Autograd holds the callback that ends the pass under way, and drops it unused if the pass fails.
-        self._ending: weakref.ref[Callable[[], None]] | None = None
-        self._must_settle = self._closed = False
-        self._settled: list[Weight] = []
-        self._held_back: list[tuple[dict[int, Any], dict[int, Any]]] = []
-        self._arrivals: Counter[Flat] = Counter()
+def current_phase() -> Phase:
+    if not compat.in_backward():
+        return Phase.FORWARD
+    return Phase.BACKWARD if compat.backward_fills_all_grads() else Phase.PARTIAL_BACKWARD
+
+
+class PostBackwardFunction(torch.autograd.Function):
+    """Connects the unsharded tensors of one call to their sharded parameters, and takes their gradients.
+
+    The tensors come in a list, so that autograd attaches this node to them and does not make new ones.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hooks: "BackwardHooks", params: list[ParamState], unsharded: list[Any], *sharded: Any) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.hooks, ctx.params, ctx.sharded_params = hooks, params, sharded
+        return tuple(unsharded)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
+        passed_on: list[torch.Tensor | None] = []
+        for param, grad in zip(ctx.params, grads, strict=True):
+            if grad is not None and ctx.hooks.may_bypass_autograd(param):
+                ctx.hooks.accumulate_grad(param, grad)
+                grad = None
+            passed_on.append(grad)
+        return None, None, None, *passed_on
+
+
+class BackwardHooks:
+    """Follows the backward passes of one run."""
+
+    def __init__(self, state: ShardedModelState, grads: GradBuffers, scheduler: Scheduler) -> None:
+        self._grads, self._scheduler = grads, scheduler
+        # Autograd holds the callback that ends the current pass, and drops it without a call if the pass raises.
+        self._final_callback: weakref.ref[Callable[[], None]] | None = None
+        self._must_finalize = self._is_closed = False
+        self._missing_grads: Counter[FlatParam] = Counter()
+        self._deferred_hooks: list[tuple[dict[int, Any], dict[int, Any]]] = []
         self._accumulators = [
-            self._intercept(w) for w in shards.weights if w.param.is_floating_point() or w.param.is_complex()
+            self._hook_accumulator(param)
+            for param in state.params
+            if param.sharded.is_floating_point() or param.sharded.is_complex()
         ]
 
-    def close(self) -> None:
-        for _, handle in self._accumulators:
-            handle.remove()
-        self._accumulators.clear()
-        self._reset()
-        self._closed = True
+    def track_backward_pass(self) -> None:
+        """Call this first wherever the model or the user enters the engine.
 
-    def phase(self) -> Phase:
-        """Called first wherever the model or the user enters the engine."""
-        if self._closed:
+        Autograd announces neither the start of a backward pass nor its failure. So this cleans up after a pass that
+        has raised, and queues the final callback of a pass that has just started.
+        """
+        if self._is_closed:
             raise RuntimeError("This graph was built during a run of the Trainer that has ended. Run forward again.")
-        running = private.in_backward()
-        if self._ending is not None and (not running or self._ending() is None):
-            self._recover()
-        if not running:
-            return Phase.FORWARD
-        if self._ending is None:
-            ending = partial(self._end)
-            self._ending = weakref.ref(ending)
-            private.after_backward(ending)
-        return Phase.BACKWARD if private.backward_fills_all_grads() else Phase.PARTIAL_BACKWARD
+        in_backward = compat.in_backward()
+        if self._final_callback is not None and (not in_backward or self._final_callback() is None):
+            self._recover_from_failed_pass()
+        if in_backward and self._final_callback is None:
+            callback = partial(self._on_backward_end)  # a new object, which only autograd holds
+            self._final_callback = weakref.ref(callback)
+            compat.after_backward(callback)
 
     @contextmanager
-    def expecting(self, loss: torch.Tensor) -> Iterator[None]:
-        """Settle when the backward pass of `loss` ends, even if it brings this rank no gradient."""
+    def finalizing_after(self, loss: torch.Tensor) -> Iterator[None]:
+        """Finalize when the backward pass of `loss` ends, even if it gives this rank no gradient."""
 
         def start(_: torch.Tensor) -> None:
-            self.phase()
-            self._must_settle = True
+            self.track_backward_pass()
+            self._must_finalize = True
 
         handle = loss.register_hook(start) if loss.requires_grad else None
         try:
@@ -67,105 +93,89 @@ class Backward:
             if handle is not None:
                 handle.remove()
 
-    def takes(self, weight: Weight) -> bool:
+    def may_bypass_autograd(self, param: ParamState) -> bool:
         """Whether a gradient may go straight to the buffer. If not, autograd or the user's hooks must see it first."""
-        return self.phase() is Phase.BACKWARD and not private.gradient_hooks(weight.param)
+        self.track_backward_pass()
+        return current_phase() is Phase.BACKWARD and not compat.gradient_hooks(param.sharded)
 
-    def target(self, weight: Weight) -> tuple[torch.Tensor, bool]:
-        """Where to write the weight's gradient, and whether to add to what is there."""
-        self._must_settle = True
-        while (blocker := self._buffers.blocker(weight.flat)) is not None:
-            self._schedule.reduce(blocker)
-        return self._buffers.target(weight)
-
-    def deposit(self, weight: Weight, gradient: torch.Tensor) -> None:
-        if not weight.param.requires_grad:  # It was frozen after the forward pass.
+    def accumulate_grad(self, param: ParamState, grad: torch.Tensor) -> None:
+        """Copy or add this rank's full gradient to the buffer."""
+        if not param.sharded.requires_grad:  # It was frozen after the forward pass.
             return
-        gradient = gradient.whole() if isinstance(gradient, Sharded) else gradient.detach()
-        target, add = self.target(weight)
-        if gradient.is_sparse and not add:
-            target.zero_()
-        target.add_(gradient) if add or gradient.is_sparse else target.copy_(gradient)
+        grad = grad.unsharded() if isinstance(grad, ShardedTensor) else grad.detach()
+        destination, add = self.acquire_grad_buffer(param)
+        if grad.is_sparse and not add:
+            destination.zero_()
+        destination.add_(grad) if add or grad.is_sparse else destination.copy_(grad)
 
-    def _intercept(self, weight: Weight) -> tuple[Any, Any]:
-        """Autograd runs a parameter's accumulator once all its gradients are in, even if they went straight to the
-        buffer. It keeps the accumulator only while someone holds it."""
-        param, trainable = weight.param, weight.param.requires_grad
-        node = torch.autograd.graph.get_gradient_edge(param.requires_grad_()).node
-        param.requires_grad_(trainable)
-        return node, node.register_prehook(partial(self._arrive, weight))
+    def acquire_grad_buffer(self, param: ParamState) -> tuple[torch.Tensor, bool]:
+        """Return where to write the parameter's gradient, and whether to add to what is there.
 
-    def _arrive(self, weight: Weight, gradients: Sequence[torch.Tensor | None]) -> tuple[None] | None:
-        flat, (gradient,) = weight.flat, gradients
-        if gradient is not None:
-            self.phase()
-            self.deposit(weight, gradient)
-        if hooks := private.post_accumulate_hooks(weight.param):  # They must wait until there is a `.grad`.
-            self.phase()
-            self._held_back.append((hooks, dict(hooks)))
+        If another unit's gradients are still in that buffer, they are reduce-scattered first.
+        """
+        self._must_finalize = True
+        while (occupant := self._grads.occupant(param.flat)) is not None:
+            self._scheduler.reduce_scatter(occupant)
+        return self._grads.destination(param)
+
+    def _hook_accumulator(self, param: ParamState) -> tuple[Any, Any]:
+        """Autograd runs a parameter's AccumulateGrad node once all its gradients are in, even if they went straight to
+        the buffer. It keeps that node only while someone holds it, so this returns it with the hook's handle."""
+        tensor, trainable = param.sharded, param.sharded.requires_grad
+        node = torch.autograd.graph.get_gradient_edge(tensor.requires_grad_()).node
+        tensor.requires_grad_(trainable)
+        return node, node.register_prehook(partial(self._on_grad_complete, param))
+
+    def _on_grad_complete(self, param: ParamState, grads: Sequence[torch.Tensor | None]) -> tuple[None] | None:
+        flat, (grad,) = param.flat, grads
+        if grad is not None:  # It did not bypass autograd.
+            self.track_backward_pass()
+            self.accumulate_grad(param, grad)
+        if hooks := compat.post_accumulate_hooks(param.sharded):  # They must wait until there is a `.grad`.
+            self.track_backward_pass()
+            self._deferred_hooks.append((hooks, dict(hooks)))
             hooks.clear()
-        if not flat.unit.is_resident:
-            if flat not in self._arrivals:
-                self._arrivals[flat] = -sum(other.param.requires_grad for other in flat.weights)
-            self._arrivals[flat] += 1
-            if self._arrivals[flat] >= 0:
-                del self._arrivals[flat]
-                if self._buffers.is_written(flat):
-                    self._schedule.reduce(flat)
-        return None if gradient is None else (None,)
+        if not flat.unit.is_root:  # The root unit is reduce-scattered once, when the pass is finalized.
+            if flat not in self._missing_grads:
+                self._missing_grads[flat] = sum(other.sharded.requires_grad for other in flat.params)
+            self._missing_grads[flat] -= 1
+            if self._missing_grads[flat] <= 0:
+                del self._missing_grads[flat]
+                if self._grads.is_written(flat):
+                    self._scheduler.reduce_scatter(flat)
+        return None if grad is None else (None,)  # Autograd itself accumulates nothing.
 
-    def _end(self) -> None:
-        for flat in self._buffers.unreduced():
-            if self._buffers.is_written(flat):
-                self._schedule.reduce(flat)
-        must_settle = self._must_settle
+    def _on_backward_end(self) -> None:
+        for flat in self._grads.unreduced():  # Some of their parameters were unused.
+            if self._grads.is_written(flat):
+                self._scheduler.reduce_scatter(flat)
+        must_finalize = self._must_finalize
         self._reset()
-        self._schedule.end_pass()
-        if must_settle:
-            self._schedule.ask(Kind.SETTLE, "ending a backward pass", self._schedule.across_groups)
-            settled, self._settled = self._settled, []
-            for weight in settled:
-                for hook in list((private.post_accumulate_hooks(weight.param) or {}).values()):
-                    hook(weight.param)
+        self._scheduler.end_pass()
+        if must_finalize:
+            for param in self._scheduler.agree_on_backward_end():
+                for hook in list((compat.post_accumulate_hooks(param.sharded) or {}).values()):
+                    hook(param.sharded)
 
-    def _settle(self, used: int, across_groups: bool) -> None:
-        weights = self._buffers.settle(used, across_groups=across_groups)
-        if weights:
-            weights[0].param.piece.context.note_write()
-        self._settled = weights
-
-    def _recover(self) -> None:
-        """The user caught an exception from backward."""
-        had_gradients = self._must_settle
+    def _recover_from_failed_pass(self) -> None:
+        """The user has caught an exception from backward."""
+        had_grads = self._must_finalize
         self._reset()
-        self._buffers.discard()
-        if had_gradients:
-            self._schedule.ask(Kind.BROKEN, "going on after a failed backward pass")
-            self._buffers.settle(0, across_groups=False)
+        self._grads.discard()
+        if had_grads:
+            self._scheduler.request(RequestKind.BACKWARD_FAILED, "going on after a failed backward pass")
+            self._grads.finalize_backward(0, all_reduce=False)
 
     def _reset(self) -> None:
-        self._ending, self._must_settle = None, False
-        self._arrivals.clear()
-        while self._held_back:
-            hooks, contents = self._held_back.pop()
+        self._final_callback, self._must_finalize = None, False
+        self._missing_grads.clear()
+        while self._deferred_hooks:
+            hooks, contents = self._deferred_hooks.pop()
             hooks.update(contents)
 
-
-class Link(torch.autograd.Function):
-    """Joins weights that were lent to a call to their parameters at rest."""
-
-    @staticmethod
-    def forward(ctx: Any, backward: Backward, weights: list[Weight], lent: list[torch.Tensor], *params: Any) -> Any:
-        ctx.set_materialize_grads(False)
-        ctx.engine, ctx.weights, ctx.lent_from = backward, weights, params
-        return tuple(lent)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
-        passed_on: list[torch.Tensor | None] = []
-        for weight, gradient in zip(ctx.weights, gradients, strict=True):
-            if gradient is not None and ctx.engine.takes(weight):
-                ctx.engine.deposit(weight, gradient)
-                gradient = None
-            passed_on.append(gradient)
-        return None, None, None, *passed_on
+    def close(self) -> None:
+        for _, handle in self._accumulators:
+            handle.remove()
+        self._accumulators.clear()
+        self._reset()
+        self._is_closed = True

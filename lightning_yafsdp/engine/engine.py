@@ -1,159 +1,191 @@
-"""One sharded run of one module: builds the engine's parts, brackets each step, and takes them apart again."""
+"""Builds the parts that run one sharded module, and marks the start and the end of each step.
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+Note [One training step]
+The model computes on the compute stream. All-gathers and reduce-scatters are queued on one communication stream, and
+`Wait` in comm/streams.py lists where either waits for the other. Under automatic optimization, Lightning runs forward
+and backward inside the optimizer's step, as its closure.
+
+1. `Engine.step_method` encloses `training_step`. The previous batch has already started the all-gathers of the root
+   unit and of the first two layers.
+2. forward.py wraps each layer's call: it waits for the layer's all-gather, binds the full parameters to the module,
+   runs the module, and unbinds them. Autograd saves a placeholder for each weight.
+3. scheduler.py decides when collectives start. At the first op of a pass the ranks negotiate its whole schedule. Each
+   later op only issues the all-gathers and reduce-scatters that the schedule lists up to there.
+4. weight_buffers.py all-gathers into two buffers in turn. So nothing is freed after layer i: it is resharded when the
+   all-gather of layer i + 2 overwrites its buffer.
+5. In backward, unpacking a placeholder unshards its unit again.
+6. backward.py moves each gradient into one of the two buffers of grad_buffers.py, and requests the reduce-scatter when
+   the flat parameter has all of its gradients.
+7. When backward ends, the ranks reduce-scatter the root unit, wait for all collectives, and assign `.grad`.
+8. optimizer.py marks the gathered weights as stale, and lets the optimizer update the local shards.
+9. `Engine.end_training_batch` starts the first all-gathers of the next step.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import nn
 
-from lightning_yafsdp.comm.network import Network
+from lightning_yafsdp import _torch_compat as compat
+from lightning_yafsdp.comm.context import CommContext
+from lightning_yafsdp.comm.negotiation import RequestKind
 from lightning_yafsdp.comm.streams import Wait
-from lightning_yafsdp.comm.votes import Kind
-from lightning_yafsdp.engine import admission, sharding
-from lightning_yafsdp.engine.backward import Backward
-from lightning_yafsdp.engine.budget import Budget
-from lightning_yafsdp.engine.buffers import WeightBuffers
-from lightning_yafsdp.engine.calls import LayerCalls
-from lightning_yafsdp.engine.gradient_buffers import GradientBuffers
-from lightning_yafsdp.engine.loan import Lender
-from lightning_yafsdp.engine.lowering import Lowering
-from lightning_yafsdp.engine.module_buffers import ModuleBuffers
-from lightning_yafsdp.engine.notices import Notices
-from lightning_yafsdp.engine.patches import patched_torch
-from lightning_yafsdp.engine.peers import PeersInRun
-from lightning_yafsdp.engine.private import forget_lent_weights, ignored_by_ddp
-from lightning_yafsdp.engine.schedule import Phase, Schedule
-from lightning_yafsdp.engine.updates import Updates
+from lightning_yafsdp.engine import module_buffers, validation
+from lightning_yafsdp.engine.activation_checkpoint import ALWAYS_RECOMPUTE, RecomputePolicy
+from lightning_yafsdp.engine.backward import BackwardHooks
+from lightning_yafsdp.engine.forward import LayerRunner
+from lightning_yafsdp.engine.grad_buffers import GradBuffers
+from lightning_yafsdp.engine.memory_budget import Announce, MemoryBudget
+from lightning_yafsdp.engine.mixed_precision import LowPrecisionGathers
+from lightning_yafsdp.engine.optimizer import OptimizerHooks
+from lightning_yafsdp.engine.patches import patch_torch_for_run
+from lightning_yafsdp.engine.scheduler import Phase, Scheduler
+from lightning_yafsdp.engine.slow_path import RunCommunicator
+from lightning_yafsdp.engine.slow_path_warnings import SlowPathWarnings
+from lightning_yafsdp.engine.state import shard_module, unshard_module
+from lightning_yafsdp.engine.weight_buffers import WeightBuffers
+from lightning_yafsdp.options import Options
 from lightning_yafsdp.plan.budget import choose
 from lightning_yafsdp.plan.layers import find_layers
 from lightning_yafsdp.plan.layout import make_plan
-from lightning_yafsdp.tensor import Sharded
-from lightning_yafsdp.tensor.after_run import PeersAfterRun
-from lightning_yafsdp.tensor.assignment import guard_data_assignment
-from lightning_yafsdp.tensor.piece import Context, Stage
-from lightning_yafsdp.tensor.private import hide_from_compiler
+from lightning_yafsdp.tensor import ShardedTensor
+from lightning_yafsdp.tensor.after_run import AfterRunCommunicator
+from lightning_yafsdp.tensor.local_shard import Caller, ShardContext
+from lightning_yafsdp.tensor.patches import patch_torch_for
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Settings:
-    layers: Sequence[type[nn.Module] | str] | None = None
-    keep_all: bool = False  # ZeRO-2
-    recomputed: int | Literal["all"] = 0
-    memory_budget: int | None = None
-    autocast_dtype: torch.dtype | None = None
+class RunSettings:
+    """What the engine must know of a run, besides the user's options."""
+
     training: bool = True
+    autocast_dtype: torch.dtype | None = None
+    announce: Announce = field(default=print, repr=False)  # It is told each plan that `memory_budget` chooses.
 
 
 class Engine:
-    def __init__(self, module: nn.Module, settings: Settings, network: Network) -> None:
-        """Shard the module, on all ranks together. If that is refused, the module is as it was."""
-        self._module, self.network = module, network
-        admission.check_same_on_all_ranks(module, repr(settings), network)
-        admission.check_parameters(module)
-        self.layers = find_layers(module, settings.layers)
-        self.recomputed = _count_recomputed(settings.recomputed, sum(layer.stacked for layer in self.layers))
-        shard_size = network.groups.shard_size
-        self.plan = make_plan(
-            module, self.layers, shard_size, autocast_dtype=settings.autocast_dtype, left_whole=ignored_by_ddp(module)
-        )
-        self.kept = len(self.plan.units) - 1 if settings.keep_all else 0
-        hide_from_compiler()
-        guard_data_assignment()
+    """One sharded run of one module. See Note [One training step]."""
 
-        self._after_run = PeersAfterRun(network.device, network.timeout.total_seconds())
-        self.was_built_whole = all(
-            param.piece.context.was_built_whole if isinstance(param, Sharded) else not param.is_meta
-            for param in module.parameters()
-        )
-        self._context = Context(network.shard_rank, shard_size, self._after_run, was_built_whole=self.was_built_whole)
-        self.shards = shards = sharding.shard(module, self.plan, self._context, network)
-        notify = Notices(enabled=network.rank == 0)
-        self.buffers = WeightBuffers(shards, network, notify, kept=self.kept if settings.memory_budget is None else 0)
-        self.gradients = gradients = GradientBuffers(shards, network, training=settings.training)
-        self.schedule = schedule = Schedule(shards, self.buffers, gradients, network)
-        self.backward = Backward(shards, gradients, schedule)
-        self._lowering = Lowering(shards, self.buffers, schedule, network.device)
-        lender = Lender(self.buffers, schedule, self.backward, self._lowering)
-        self.updates = Updates(shards, lender, gradients, self._context, network)
-        self.updates.on_begin, self.updates.on_end = self._begin_update, self._end_update
-        self._context.peers = PeersInRun(shards, lender, gradients, network, notify, self.updates)
-        self.module_buffers = ModuleBuffers(module, schedule, network)
-        self._calls = [LayerCalls(layer, shards, lender, network) for layer in self.layers]
+    def __init__(self, module: nn.Module, options: Options, settings: RunSettings, comm: CommContext) -> None:
+        """Shard the module, on all ranks together. If that is refused, the module is unchanged."""
+        self._module, self.comm = module, comm
+        validation.check_same_on_all_ranks(module, f"{options} and {settings}", comm)
+        validation.check_parameters(module)
+        self.layers = find_layers(module, options.layers)
+        stack = [layer for layer in self.layers if layer.stacked]
+        self.num_recomputed = validation.count_recomputed(options.activation_checkpointing, len(stack))
+        self.plan = make_plan(module, self.layers, comm.mesh.shard_size, settings.autocast_dtype)
+        self.num_kept = len(self.plan.units) - 1 if options.zero_stage == 2 else 0  # not resharded after forward
 
-        stack = [calls for calls in self._calls if calls.layer.stacked]
-        for calls in stack[: self.recomputed]:
-            calls.recomputes = lambda _: True
-        self.budget: Budget | None = None
-        if settings.memory_budget is not None:
-            fixed = self.recomputed or None
-            chooser = partial(choose, budget=settings.memory_budget, recomputed=fixed, keep_all=settings.keep_all)
-            self.budget = Budget(chooser, self.plan, stack, lender, gradients, self.updates, module, network.device)
-        self._patches = ExitStack()
-        self._patches.enter_context(patched_torch())
+        self._after_run = AfterRunCommunicator(comm.device, comm.timeout.total_seconds())
+        self.was_built_in_full = all(map(_was_built_in_full, module.parameters()))
+        context = ShardContext(comm.shard_rank, comm.mesh.shard_size, self._after_run, self.was_built_in_full)
+        compat.hide_from_compiler()
+        patch_torch_for(context)
+        self.state = state = shard_module(module, self.plan, context, comm)
+
+        # Each part is given only parts that were built before it.
+        warnings = SlowPathWarnings(enabled=comm.rank == 0)
+        self.weights = WeightBuffers(state, comm, warnings, kept=0 if options.memory_budget else self.num_kept)
+        self.grads = GradBuffers(state, comm, training=settings.training)
+        self.scheduler = scheduler = Scheduler(state, self.weights, self.grads, comm)
+        self.backward = BackwardHooks(state, self.grads, scheduler)
+        self.optimizer_hooks = OptimizerHooks(
+            state, self.weights, self.grads, scheduler, self.backward, comm, self._begin_update, self._end_update
+        )
+        has_low_precision = any(flat.is_low_precision for flat in state.flats)
+        self._precision = LowPrecisionGathers(state, scheduler, comm.device) if has_low_precision else None
+        self.budget = None
+        if options.memory_budget is not None:
+            fixed = self.num_recomputed or None
+            chooser = partial(choose, budget=options.memory_budget, recomputed=fixed, keep_all=options.zero_stage == 2)
+            self.budget = MemoryBudget(
+                chooser, len(stack), module, state, self.weights, self.grads, scheduler, comm.device, settings.announce
+            )
+        policies = {layer.name: self._recompute_policy(position) for position, layer in enumerate(stack)}
+        parts = state, self.weights, scheduler, self.backward, self._precision, comm
+        self._layer_runners = [LayerRunner(layer, *parts, recompute=policies.get(layer.name)) for layer in self.layers]
+        self._module_buffers = module_buffers.track(module, scheduler, comm)
+        context.communicator = RunCommunicator(state, self.weights, scheduler, self.backward, comm, warnings)
+        self._patches = patch_torch_for_run()
 
     @contextmanager
-    def step(self, batch: Any, *, training: bool, share_buffers: bool) -> Iterator[None]:
-        """Around one of the LightningModule's step methods."""
-        self.backward.phase()
-        for calls in self._calls:
-            calls.wrap.renew()
-        self._context.snapshots.clear()
-        self._lowering.begin_step()
+    def step_method(self, batch: Any, *, training: bool, broadcast_buffers: bool) -> Iterator[None]:
+        """Enclose one of the LightningModule's step methods, such as `training_step`."""
+        self.backward.track_backward_pass()
+        for runner in self._layer_runners:
+            runner.wrapper.renew()
+        self.state.context.snapshots.clear()
+        if self._precision is not None:
+            self._precision.begin_step()
         if training:
-            self.schedule.begin_training_step()
+            self.scheduler.begin_training_step()
             if self.budget is not None:
                 self.budget.begin_batch(batch)
-        if share_buffers:
-            self.module_buffers.follow_rank_zero()
-        self.buffers.keep_changes_of_escaped()
-        self._refresh_escaped()
-        if not self.shards.resident.present:  # Later, its vote would cut the forward pass in two.
-            self.schedule.use(self.shards.resident, Phase.FORWARD)
-        peers = self._context.peers
-        previous, peers.stage = peers.stage, Stage.MODEL
+        if broadcast_buffers:
+            self.broadcast_module_buffers()
+        self.weights.write_back_escaped()
+        self._unshard_escaped()
+        # Gathering the root unit in the middle of forward would end that pass's schedule, and cost a negotiation.
+        if not self.state.root.is_gathered:
+            self.scheduler.unshard(self.state.root, Phase.FORWARD)
+        communicator = self.state.context.communicator
+        previous, communicator.caller = communicator.caller, Caller.MODEL
         try:
             yield
         finally:
-            peers.stage = previous
+            communicator.caller = previous
         if not training:
-            self.drain(Kind.STEP_END, "ending an evaluation step")
+            self.drain(RequestKind.STEP_END, "ending an evaluation step")
 
     def end_training_batch(self, *, more_to_come: bool) -> None:
-        self.backward.phase()
+        self.backward.track_backward_pass()
         if self.budget is not None:
             self.budget.end_batch()
-        self.schedule.end_training_batch(more_to_come=more_to_come)
+        self.scheduler.end_training_batch(more_to_come=more_to_come)
 
-    def drain(self, kind: Kind, label: str) -> None:
-        """Serve the other ranks until they are done too. Collectives that aren't ours may follow."""
-        self.backward.phase()
-        self.schedule.ask(kind, label)
-        self.network.join(Wait.COMMUNICATOR_IDLE)
+    def broadcast_module_buffers(self) -> None:
+        if self._module_buffers is not None:
+            self._module_buffers.broadcast()
+
+    def drain(self, kind: RequestKind, label: str) -> None:
+        """Serve the other ranks until they are done too. After that, the caller may issue collectives of its own."""
+        self.backward.track_backward_pass()
+        self.scheduler.request(kind, label)
+        self.comm.join(Wait.COMMUNICATOR_IDLE)
 
     def close(self, *, unshard: bool) -> None:
-        """Leave the module alone. Only `unshard` needs the other ranks."""
+        """Remove all hooks and free the buffers. Only `unshard`, which restores full parameters, needs other ranks."""
         self._patches.close()
         if self.budget is not None:
             self.budget.close()
-        self.updates.close()
+        self.optimizer_hooks.close()
         self.backward.close()
-        for calls in self._calls:
-            calls.wrap.remove()
-        self._calls.clear()
-        self._context.peers = self._after_run
-        self._context.note_write()
+        for runner in self._layer_runners:
+            runner.wrapper.remove()
+        self._layer_runners.clear()
+        self.state.context.communicator = self._after_run
+        self.state.context.mark_written()
         if unshard:
             with torch.inference_mode(False):
-                self.module_buffers.make_whole()
-                sharding.unshard(self._module, self.shards, self.network)
+                module_buffers.unshard(self._module)
+                unshard_module(self._module, self.state, self.comm)
         for module in self._module.modules():
             if isinstance(module, nn.RNNBase):
-                forget_lent_weights(module)
-        # A graph that the module keeps, in a stored loss, still leads here.
-        self.schedule.release()
+                compat.refresh_flat_weights(module)
+        # A graph that the module keeps, as in a stored loss, still refers to these parts.
+        for part in (self.weights, self.grads, self.state):
+            part.release()
+
+    def _recompute_policy(self, position: int) -> RecomputePolicy | None:
+        """`position` is the layer's index among the stacked layers. No other layer is ever recomputed."""
+        if self.budget is not None:
+            return self.budget.policy_for(position)
+        return ALWAYS_RECOMPUTE if position < self.num_recomputed else None
 
     def _begin_update(self) -> None:
         if self.budget is not None:
@@ -162,19 +194,14 @@ class Engine:
     def _end_update(self) -> None:
         if self.budget is not None:
             self.budget.end_update()
-        if not self.updates.was_cut_short:
-            self._refresh_escaped()
+        if not self.state.progress.is_torn:
+            self._unshard_escaped()
 
-    def _refresh_escaped(self) -> None:
-        """Views that the model keeps of a weight must follow it."""
-        for unit in list(self.buffers.escaped):
-            self.schedule.use(unit, Phase.FORWARD)
+    def _unshard_escaped(self) -> None:
+        """Views that the model keeps of a weight must show its current values."""
+        for unit in list(self.weights.escaped):
+            self.scheduler.unshard(unit, Phase.FORWARD)
 
 
-def _count_recomputed(asked: int | Literal["all"], layers: int) -> int:
-    if asked != "all" and asked > layers:
-        raise ValueError(
-            f"activation_checkpointing={asked}, but the model has {layers} layers. "
-            'Give a smaller number or "all", or name the layers with the `layers` option.'
-        )
-    return layers if asked == "all" else asked
+def _was_built_in_full(param: torch.Tensor) -> bool:
+    return param.local_shard.context.was_built_in_full if isinstance(param, ShardedTensor) else not param.is_meta

@@ -1,90 +1,201 @@
-"""A plan's parameters, flat tensors and units, with the memory that they have on this rank."""
+"""The sharded state of a module on one rank, and the conversion of its parameters into shards and back.
 
+A *flat parameter* is several parameters laid end to end, which one collective moves. Each rank of a shard group holds
+one equal chunk of it. A *unit* is the flat parameters that are unsharded together, usually the one of a layer. The
+*root unit* holds what belongs to no layer, and all parameters with fewer than two dimensions, such as biases and norm
+weights. It stays gathered until the optimizer changes it.
+"""
+
+import functools
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
+from lightning_yafsdp._torch_compat import IS_PARAMETER, swap_contents
+from lightning_yafsdp.comm.context import CommContext
 from lightning_yafsdp.comm.streams import Job
-from lightning_yafsdp.plan.layout import FlatPlan, Slot, UnitPlan
-from lightning_yafsdp.tensor import Sharded
+from lightning_yafsdp.plan.layout import FlatPlan, Plan, Slot, UnitPlan
+from lightning_yafsdp.tensor import ShardedTensor
+from lightning_yafsdp.tensor.local_shard import LocalShard, ShardContext
+from lightning_yafsdp.tensor.sharded import user_attributes
 
 
-@dataclass(eq=False, slots=True, kw_only=True)
-class Weight:
+@dataclass(eq=False, slots=True)
+class ParamState:
+    """What the engine knows of one parameter."""
+
     index: int
     slot: Slot
-    flat: "Flat"
-    param: Sharded
+    flat: "FlatParam"
+    sharded: ShardedTensor  # the user's own Parameter object
     original_class: type[nn.Parameter]
     original_strides: tuple[int, ...]
-    calls: int = 0  # the calls under way that it is lent to
-    replacements: int = 0  # of its `.data`, by those calls
-    lent_memory: torch.Tensor | None = None  # where those calls read it, unless it is lowered
+    active_calls: int = 0  # the running layer calls that it is bound for
+    data_assignments: int = 0  # how often such calls have assigned to its `.data`
+    bound_memory: torch.Tensor | None = None  # where those calls read it, unless it is gathered in low precision
 
     @property
     def name(self) -> str:
         return self.slot.name
 
-    def view_in(self, whole: torch.Tensor) -> torch.Tensor:
+    def view_in(self, full_flat: torch.Tensor) -> torch.Tensor:
         span = self.slot.span
-        return whole[span.offset : span.offset + span.numel].view(self.slot.shape)
+        return full_flat[span.offset : span.offset + span.numel].view(self.slot.shape)
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class Flat:
+class FlatParam:
+    """One flat parameter, with this rank's shard of it."""
+
     index: int
     plan: FlatPlan
     unit: "Unit"
     shard: torch.Tensor
-    gather_dtype: torch.dtype  # the plan's, until the model turns out to read these weights in full precision
-    weights: list[Weight] = field(default_factory=list)
+    gather_dtype: torch.dtype  # It is the plan's, until the model turns out to read these weights in full precision.
+    params: list[ParamState] = field(default_factory=list)
     called_under_autocast: bool = False  # in its layer's latest call
-    present: bool = False  # its current values are in its unit's buffer, or on their way there
-    arrival: Job | None = None  # the gather that brought it
+    # Only WeightBuffers writes these two.
+    is_gathered: bool = False  # Its current values are in its unit's buffer, or their all-gather has been issued.
+    all_gather_job: Job | None = None  # A stream must wait for this before it reads those values.
 
     @property
-    def is_lowered(self) -> bool:
+    def is_low_precision(self) -> bool:
         return self.gather_dtype != self.plan.dtype
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Unit:
+    """The flat parameters that are unsharded together."""
+
     index: int
     plan: UnitPlan
-    flats: list[Flat] = field(default_factory=list)
+    flats: list[FlatParam] = field(default_factory=list)
 
     @property
     def name(self) -> str:
         return self.plan.name
 
     @property
-    def is_resident(self) -> bool:
+    def is_root(self) -> bool:
         return self.plan.buffer is None
 
     @property
-    def present(self) -> bool:
-        return self.flats[0].present if len(self.flats) == 1 else all(flat.present for flat in self.flats)
+    def is_gathered(self) -> bool:
+        return self.flats[0].is_gathered if len(self.flats) == 1 else all(flat.is_gathered for flat in self.flats)
 
 
-class Shards:
-    """Everything by its index, which is the same on all ranks."""
+@dataclass(slots=True)
+class Progress:
+    """How far this rank's shards have been changed. Shards from several ranks fit together only if this is equal."""
 
-    def __init__(self, units: list[Unit]) -> None:
-        self.units = units
-        self.resident = units[0]
+    optimizer_steps: int = 0
+    writes: int = 0  # to weights and optimizer state between steps, by the user's own code
+    is_torn: bool = False  # An exception in an optimizer's step left some weights updated and others not.
+
+
+class ShardedModelState:
+    """All units, flat parameters, parameters and optimizers. Their indices are the same on all ranks."""
+
+    def __init__(self, plan: Plan, units: list[Unit], context: ShardContext) -> None:
+        self.plan, self.units, self.context = plan, units, context
+        self.root = units[0]
         self.flats = [flat for unit in units for flat in unit.flats]
-        self.weights = [weight for flat in self.flats for weight in flat.weights]
-        self.by_name = {weight.name: weight for weight in self.weights}
-        self.by_param: dict[torch.Tensor, Weight] = {weight.param: weight for weight in self.weights}
+        self.params = [param for flat in self.flats for param in flat.params]
+        self.by_name = {param.name: param for param in self.params}
+        self.by_tensor: dict[torch.Tensor, ParamState] = {param.sharded: param for param in self.params}
+        self.optimizers: list[Optimizer] = []
+        self.progress = Progress()
+        self.needs_full_precision: set[FlatParam] = set()  # See Note [Low-precision all-gathers].
 
     def release(self) -> None:
-        """A parameter that stays sharded keeps its range alive by itself."""
+        """Drop the shards at the end of the run. A parameter that stays sharded keeps its memory alive by itself."""
+        self.optimizers.clear()
         for flat in self.flats:
-            flat.shard, flat.present = flat.shard.new_empty(0), False
+            flat.shard = flat.shard.new_empty(0)
 
 
-def allocate(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Memory that outlives a step, and so must not be an inference tensor."""
-    with torch.inference_mode(False):
-        return torch.zeros(count, dtype=dtype, device=device)
+def shard_module(module: nn.Module, plan: Plan, context: ShardContext, comm: CommContext) -> ShardedModelState:
+    """Give every rank its shards of rank 0's values, with one full flat parameter on the device at a time.
+
+    The shards of parameters on the meta device are zeros.
+    """
+    tensors = dict(module.named_parameters())
+    units: list[Unit] = []
+    flat_count = param_count = 0
+    for unit_plan in plan.units:
+        unit = Unit(index=len(units), plan=unit_plan)
+        units.append(unit)
+        for layout in unit_plan.flats:
+            shard = _initial_shard(layout, tensors, comm)
+            flat = FlatParam(index=flat_count, plan=layout, unit=unit, shard=shard, gather_dtype=layout.gather_dtype)
+            flat.params = [
+                _shard_param(tensors[slot.name], slot, flat, index, context)
+                for index, slot in enumerate(layout.slots, param_count)
+            ]
+            unit.flats.append(flat)
+            flat_count, param_count = flat_count + 1, param_count + len(flat.params)
+    return ShardedModelState(plan, units, context)
+
+
+def unshard_module(module: nn.Module, state: ShardedModelState, comm: CommContext) -> None:
+    """Make every parameter a full, plain one again, on the CPU, and without its gradient."""
+    for flat in state.flats:
+        _unshard_flat(flat, comm)
+    for tensor in module.parameters():
+        if isinstance(tensor, ShardedTensor):  # It was made from another parameter during the run.
+            full = nn.Parameter(tensor.unsharded().cpu(), tensor.requires_grad)
+            swap_contents(tensor, full, user_attributes(tensor))
+
+
+def _unshard_flat(flat: FlatParam, comm: CommContext) -> None:
+    full_flat = comm.allocate(flat.plan.numel, flat.plan.dtype)
+    with comm.collective(f"the last all-gather of {flat.unit.name}") as collectives:
+        collectives.all_gather(full_flat, flat.shard)
+    for param in flat.params:
+        tensor = param.sharded
+        values = torch.empty_strided(tensor.shape, param.original_strides, dtype=tensor.dtype, device="cpu")
+        full = nn.Parameter(values.copy_(param.view_in(full_flat)), tensor.requires_grad)
+        full.__class__ = param.original_class
+        swap_contents(tensor, full, user_attributes(tensor))
+
+
+@torch.no_grad()
+def _initial_shard(plan: FlatPlan, tensors: dict[str, Any], comm: CommContext) -> torch.Tensor:
+    shard = comm.allocate(plan.chunk, plan.dtype)
+    plain = [s for s in plan.slots if not tensors[s.name].is_meta and not isinstance(tensors[s.name], ShardedTensor)]
+    if plain:
+        full_flat = comm.allocate(plan.numel, plan.dtype)
+        for slot in plain if comm.rank == 0 else ():
+            full_flat.narrow(0, slot.span.offset, slot.span.numel).view(slot.shape).copy_(tensors[slot.name])
+        comm.broadcast(full_flat, f"rank 0's values of {plain[0].name}")
+        shard.copy_(full_flat.narrow(0, comm.shard_rank * plan.chunk, plan.chunk))
+    for slot in plan.slots:
+        if isinstance(tensor := tensors[slot.name], ShardedTensor):  # An earlier run left it sharded.
+            old, held = tensor.local_shard, slot.span.of(comm.shard_rank)
+            is_alike = old.span.splits_like(slot.span) and old.context.shard_size == comm.mesh.shard_size
+            local = old.tensor if is_alike else tensor.unsharded().view(-1)[held.start : held.stop]
+            shard[slot.span.in_chunk(comm.shard_rank)] = local
+    return shard
+
+
+def _shard_param(tensor: Any, slot: Slot, flat: FlatParam, index: int, context: ShardContext) -> ParamState:
+    """Turn the Parameter object into a ShardedTensor that views the flat parameter's shard."""
+    is_sharded = isinstance(tensor, ShardedTensor)
+    original_class: Any = getattr(tensor, "original_class", nn.Parameter) if is_sharded else type(tensor)
+    strides = torch.empty_like(tensor, device="meta").stride() if type(tensor) is original_class else None
+    local = flat.shard[slot.span.in_chunk(context.shard_rank)]
+    shard = LocalShard(local, slot.span, context, slot.name, is_parameter=True)
+    sharded = _sharded_class(original_class)(shard, slot.shape).requires_grad_(tensor.requires_grad)
+    swap_contents(tensor, sharded, user_attributes(tensor) | {"local_shard": shard, IS_PARAMETER: True})
+    return ParamState(index, slot, flat, tensor, original_class, strides or tensor.stride())
+
+
+@functools.cache
+def _sharded_class(original: type[nn.Parameter]) -> type[ShardedTensor]:
+    """Users tell parameters apart by subclasses of their own, so such a subclass stays among the bases."""
+    if original is nn.Parameter:
+        return ShardedTensor
+    return type(original.__name__, (ShardedTensor, original), {"original_class": original})

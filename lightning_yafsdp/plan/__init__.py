@@ -1,1 +1,1 @@
-"""Which parameters travel together, where they lie and in which order they move: plain data, no process group."""
+"""The layout of the parameters, the order of the collectives, and their costs. It is all plain data."""

@@ -5,14 +5,14 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-# For what no count of tensors sees: the allocator's rounding and the kernels' workspaces.
+# This covers what a count of tensors misses: the allocator's rounding and the kernels' workspaces.
 HEADROOM = 1.04
 
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d\d?)?)\s*(?:([kmgt])(i?)b|b|bytes)?")
 
 
 def parse_size(size: object, option: str) -> int:
-    """Bytes from a number, or from text such as "70GiB", "70GB" or "70 gib"."""
+    """Return the bytes in a number, or in text such as "70GiB", "70GB" or "70 gib"."""
     match = None if isinstance(size, bool) else _SIZE.fullmatch(str(size).strip().lower())
     if match:
         number, prefix, binary = match.groups()
@@ -23,7 +23,7 @@ def parse_size(size: object, option: str) -> int:
 
 
 def format_size(count: float) -> str:
-    """The size to four digits, in a form that `parse_size` reads."""
+    """Write the size with four digits, in a form that `parse_size` reads."""
     for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
         if count >= 1024**power:
             return f"{count / 1024**power:.4g}{unit}"
@@ -31,7 +31,7 @@ def format_size(count: float) -> str:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Demand:
+class MemoryProfile:
     """What one rank needs for a step, in bytes."""
 
     lasting: int  # shards of weights, gradients and optimizer state, and the gradient buffers
@@ -40,36 +40,39 @@ class Demand:
     update: int  # the peak of the optimizer's step on top of those
 
     def peak(self, recomputed: int, kept: int) -> int:
-        """With the first `recomputed` layers recomputed, and the first `kept` units kept."""
+        """The peak if the first `recomputed` layers are recomputed, and the first `kept` units stay gathered."""
         return self.lasting + self.weight_buffers[kept] + max(self.passes[recomputed], self.update)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Choice:
-    """Recomputing the first layers costs least memory, and keeping the first units saves most gathers: backward
-    finds the last ones still in the two buffers."""
+class MemoryPlan:
+    """How many layers are recomputed, and how many units are not resharded after forward. Both count from the first.
+
+    Recomputing the first layers costs the least memory. Keeping the first units saves the most all-gathers, because
+    backward finds the last ones still in the two buffers.
+    """
 
     recomputed: int
     kept: int
 
 
-def choose(demand: Demand, budget: int, *, recomputed: int | None = None, keep_all: bool = False) -> Choice:
-    """The fewest recomputed layers that fit, then the most kept units. The keywords fix either choice."""
-    layers, kept = len(demand.passes) - 1, len(demand.weight_buffers) - 1 if keep_all else 0
+def choose(profile: MemoryProfile, budget: int, *, recomputed: int | None = None, keep_all: bool = False) -> MemoryPlan:
+    """Choose the fewest recomputed layers that fit, then the most kept units. The keywords fix either choice."""
+    layers, kept = len(profile.passes) - 1, len(profile.weight_buffers) - 1 if keep_all else 0
     counts = range(layers + 1) if recomputed is None else [recomputed]
     for count in counts:
-        room = budget / HEADROOM - demand.peak(count, kept)
-        if room >= 0:
-            most = bisect_right(demand.weight_buffers, demand.weight_buffers[kept] + room) - 1
-            return Choice(recomputed=count, kept=most)
+        spare = budget / HEADROOM - profile.peak(count, kept)
+        if spare >= 0:
+            most = bisect_right(profile.weight_buffers, profile.weight_buffers[kept] + spare) - 1
+            return MemoryPlan(recomputed=count, kept=most)
     fixed = ["activation_checkpointing"] * (counts[-1] < layers) + ["zero_stage"] * keep_all
     raise ValueError(
         f"memory_budget={format_size(budget)} is too small. The least that fits, with {counts[-1]} of {layers} layers "
-        f"recomputed, is {format_size(least_budget(demand.peak(counts[-1], kept)))}. Raise it, or use smaller batches "
+        f"recomputed, is {format_size(least_budget(profile.peak(counts[-1], kept)))}. Raise it, or use smaller batches "
         "or more ranks" + (f", or leave {' and '.join(fixed)} unset." if fixed else ".")
     )
 
 
 def least_budget(peak: int) -> int:
-    """A budget that the peak fits, even once `format_size` has rounded it."""
+    """Return a budget that the peak fits, even once `format_size` has rounded it."""
     return int(peak * HEADROOM * 1.001) + 1

@@ -15,11 +15,11 @@ class Memory:
 
     weights: int
     gradients: int
-    buffers: int  # two for weights and two for gradients, the resident unit's, and those of kept units
+    buffers: int  # two for weights and two for gradients, the root unit's, and those of kept units
 
 
 def memory(plan: Plan, kept: int = 0) -> Memory:
-    """With the first `kept` units gathered all the time."""
+    """The memory if the first `kept` units are not resharded after forward."""
     return Memory(
         weights=sum(flat.chunk * flat.dtype.itemsize for flat in plan.flats()),
         gradients=sum(flat.chunk * flat.dtype.itemsize for flat in plan.flats() if flat.trainable),
@@ -28,7 +28,7 @@ def memory(plan: Plan, kept: int = 0) -> Memory:
 
 
 def weight_buffers(plan: Plan) -> list[int]:
-    """Their bytes for each count of kept units, from none to all. They never fall as the count grows."""
+    """The weight buffers' bytes for each count of kept units, from none to all. They never fall as the count grows."""
     own = sum(unit.weight_bytes for unit in plan.units)
     shared: dict[int | None, int] = {}
     totals = [own]
@@ -47,24 +47,24 @@ def gradient_buffers(plan: Plan) -> int:
 class Traffic:
     """Bytes that one rank sends in a steady step of one batch."""
 
-    gathers: int
-    reduces: int
-    across_groups: int
+    all_gather: int
+    reduce_scatter: int
+    all_reduce: int
 
     @property
     def total(self) -> int:
-        return self.gathers + self.reduces + self.across_groups
+        return self.all_gather + self.reduce_scatter + self.all_reduce
 
 
 def traffic(plan: Plan, kept: int = 0, *, replicas: int = 1, unread: Collection[str] = ()) -> Traffic:
-    """For units called once each, in the model's order. Backward doesn't read those in `unread`, such as embeddings."""
+    """This assumes that each unit is called once, in order. Backward doesn't all-gather those in `unread`."""
     gathered = [flat for unit in plan.units[: kept + 1] for flat in unit.flats if flat.trainable]
-    rotating = plan.units[kept + 1 :]
+    resharded = plan.units[kept + 1 :]
     owners: dict[int | None, UnitPlan] = {}
     # The first round only brings the buffers to the state in which a steady step finds them.
     for steady in (False, True):
-        forward = [(unit, True) for unit in rotating]
-        backward = [(unit, False) for unit in reversed(rotating) if unit.name not in unread]
+        forward = [(unit, True) for unit in resharded]
+        backward = [(unit, False) for unit in reversed(resharded) if unit.name not in unread]
         for unit, updated in forward + backward:
             if steady:
                 gathered += [f for f in unit.flats if owners.get(unit.buffer) is not unit or (updated and f.trainable)]
@@ -73,11 +73,12 @@ def traffic(plan: Plan, kept: int = 0, *, replicas: int = 1, unread: Collection[
     peers = plan.shard_size - 1
     gradient_shards = sum(flat.chunk * flat.reduce_dtype.itemsize for flat in trainable)
     return Traffic(
-        gathers=peers * sum(flat.chunk * flat.gather_dtype.itemsize for flat in gathered),
-        reduces=peers * gradient_shards,
-        across_groups=2 * (replicas - 1) * gradient_shards // replicas,
+        all_gather=peers * sum(flat.chunk * flat.gather_dtype.itemsize for flat in gathered),
+        reduce_scatter=peers * gradient_shards,
+        all_reduce=2 * (replicas - 1) * gradient_shards // replicas,
     )
 
 
 def unread_in_backward(layers: Iterable[Layer]) -> set[str]:
+    """An embedding's backward does not need its weight."""
     return {layer.name for layer in layers if isinstance(layer.module, nn.Embedding)}

@@ -1,4 +1,4 @@
-"""Find the modules whose calls bring weights in."""
+"""Find the layers: the modules whose weights are all-gathered for the duration of their call."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,27 +8,27 @@ import torch
 from torch import nn
 
 # A module outside the stacks with this many matrix elements is worth collectives of its own.
-BIG = 1 << 18
+MIN_UNIT_NUMEL = 1 << 18
 
 LayerChoice = Sequence[type[nn.Module] | str]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Layer:
-    """A module that sees whole weights while it is called."""
+    """A module that has full parameters while it is called."""
 
     name: str
     module: nn.Module
-    stacked: bool  # a member of a stack, or named by `layers`; the others are embeddings, heads and the like
-    encloses: bool = False  # other layers lie inside, so only its direct parameters are its own
+    stacked: bool  # It is in a ModuleList or Sequential, or named by `layers`. Embeddings and heads usually are not.
+    contains_layers: bool = False  # Other layers lie inside it, so only its direct parameters are its own.
 
-    def holders(self) -> list[nn.Module]:
+    def own_modules(self) -> list[nn.Module]:
         """The modules whose parameters belong to this layer."""
-        return [self.module] if self.encloses else list(self.module.modules())
+        return [self.module] if self.contains_layers else list(self.module.modules())
 
 
 def find_layers(root: nn.Module, choice: LayerChoice | None = None) -> list[Layer]:
-    """The stacked layers, which never nest, and the modules that hold the other parameters, in the model's order."""
+    """Return the stacked layers, which never nest, and the modules that hold other parameters, in the model's order."""
     stacked = set(_stack_members(root) if choice is None else _chosen(root, choice))
     layers: dict[nn.Module, Layer] = {}
 
@@ -39,9 +39,9 @@ def find_layers(root: nn.Module, choice: LayerChoice | None = None) -> list[Laye
             layers[module] = Layer(name=name, module=module, stacked=True)
             return
         if module is not root and _is_callable(module) and _holds_weights(module):
-            encloses = any(inner in stacked for inner in module.modules()) or _has_big_child(module)
-            layers[module] = Layer(name=name, module=module, stacked=False, encloses=encloses)
-            if not encloses:
+            contains_layers = any(inner in stacked for inner in module.modules()) or _has_big_child(module)
+            layers[module] = Layer(name=name, module=module, stacked=False, contains_layers=contains_layers)
+            if not contains_layers:
                 return
         for key, child in module.named_children():
             visit(f"{name}.{key}" if name else key, child)
@@ -51,7 +51,7 @@ def find_layers(root: nn.Module, choice: LayerChoice | None = None) -> list[Laye
 
 
 def name_pattern(name: str) -> str:
-    """What the names that differ only in a layer's number have in common."""
+    """Replace the numbers in a module's name with `*`."""
     return ".".join("*" if part.isdigit() else part for part in name.split("."))
 
 
@@ -62,11 +62,11 @@ def _holds_weights(module: nn.Module) -> bool:
 def _has_big_child(module: nn.Module) -> bool:
     """Whether the module is a network with a few parameters of its own, such as a position table."""
     own = sum(p.numel() for p in module.parameters(recurse=False))
-    return not nn.utils.parametrize.is_parametrized(module) and _size(module) - own > max(own, BIG)
+    return not nn.utils.parametrize.is_parametrized(module) and _size(module) - own > max(own, MIN_UNIT_NUMEL)
 
 
 def _is_callable(module: nn.Module) -> bool:
-    """Through Python, that is. A call of a scripted module never leaves C++."""
+    """Whether the module's call runs in Python, where it can be wrapped. A scripted module's never leaves C++."""
     if isinstance(module, torch.jit.ScriptModule):
         return False
     return type(module).forward is not nn.Module.forward or "forward" in vars(module)
@@ -85,13 +85,13 @@ def _stack_members(module: nn.Module) -> Iterator[nn.Module]:
     sizes = {child: _size(child) for child in module.children()}
     total = sum(sizes.values())
     for child, size in sizes.items():
-        if size and _is_stack(module) and _is_callable(child) and not _is_trunk(child, size, total):
+        if size and _is_stack(module) and _is_callable(child) and not _is_nested_stack(child, size, total):
             yield child
         elif size:
             yield from _stack_members(child)
 
 
-def _is_trunk(member: nn.Module, size: int, total: int) -> bool:
+def _is_nested_stack(member: nn.Module, size: int, total: int) -> bool:
     """Whether a member holds most of its stack and has layers of its own, as in `Sequential(embed, blocks, head)`."""
     return 2 * size > total and any(_is_stack(inner) and len(list(inner.children())) > 1 for inner in member.modules())
 

@@ -1,27 +1,28 @@
-"""Sort parameters into units and flat tensors, and give each its offset."""
+"""Sort parameters into units and flat parameters, and give each its offset."""
 
 import functools
 import inspect
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
-from lightning_yafsdp.plan.layers import BIG, Layer
+from lightning_yafsdp._torch_compat import conv_forward_of, ignored_by_ddp
+from lightning_yafsdp.plan.layers import MIN_UNIT_NUMEL, Layer
 from lightning_yafsdp.plan.span import Span
 
 # In elements. Every view and every rank's chunk then starts on 16 bytes or more, in any dtype, as GPU kernels want.
 ALIGNMENT = 16
-RESIDENT = "the resident parameters"
+ROOT = "the root unit"
 AUTOCAST_MODULES = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}  # by the Trainer's `precision`
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Slot:
-    """One parameter's place in a flat tensor."""
+    """One parameter's position in a flat parameter."""
 
     name: str
     shape: torch.Size
@@ -30,7 +31,7 @@ class Slot:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class FlatPlan:
-    """Parameters that one collective moves."""
+    """The layout of one flat parameter: the parameters that one collective moves."""
 
     slots: tuple[Slot, ...]
     dtype: torch.dtype
@@ -46,11 +47,11 @@ class FlatPlan:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class UnitPlan:
-    """The flat tensors that are present together. Most layers have one."""
+    """The flat parameters that are unsharded together. Most layers have one."""
 
     name: str
     flats: tuple[FlatPlan, ...]  # trainable ones first
-    buffer: int | None  # which of the two alternating buffers it uses; the resident unit has memory of its own
+    buffer: int | None  # which of the two alternating buffers it uses; the root unit has memory of its own
 
     @property
     def weight_bytes(self) -> int:
@@ -65,7 +66,7 @@ class UnitPlan:
 class Plan:
     """The layout of a model over one shard group."""
 
-    units: tuple[UnitPlan, ...]  # the resident unit, then the others in the model's order
+    units: tuple[UnitPlan, ...]  # the root unit, then the others in the model's order
     shard_size: int
 
     def flats(self) -> Iterator[FlatPlan]:
@@ -73,52 +74,48 @@ class Plan:
 
 
 def make_plan(
-    root: nn.Module,
-    layers: Sequence[Layer],
-    shard_size: int,
-    *,
-    autocast_dtype: torch.dtype | None = None,
-    left_whole: Collection[str] = (),
+    root: nn.Module, layers: Sequence[Layer], shard_size: int, autocast_dtype: torch.dtype | None = None
 ) -> Plan:
-    """Matrices that one layer alone holds form its unit. Vectors, ties across layers and leftovers are resident."""
-    names = {param: name for name, param in root.named_parameters() if name not in left_whole}
+    """A layer's unit is the parameters with two or more dimensions that only it holds. All others are in the root."""
+    ignored = ignored_by_ddp(root)
+    names = {param: name for name, param in root.named_parameters() if name not in ignored}
     holders: dict[nn.Parameter, list[nn.Module]] = {param: [] for param in names}
     for module in root.modules():
         for param in module.parameters(recurse=False):
             holders.get(param, []).append(module)
 
-    layers_with = Counter(module for layer in layers for module in layer.holders())
+    layers_with = Counter(module for layer in layers for module in layer.own_modules())
     units: list[UnitPlan] = []
-    resident = dict(names)
+    unassigned = dict(names)
     for layer in layers:
-        inside = {module for module in layer.holders() if layers_with[module] == 1}
+        inside = {module for module in layer.own_modules() if layers_with[module] == 1}
         matrices = [
             param
             for param in layer.module.parameters()
-            if param in resident and param.ndim >= 2 and param.numel() and inside.issuperset(holders[param])
+            if param in unassigned and param.ndim >= 2 and param.numel() and inside.issuperset(holders[param])
         ]
         total = sum(param.numel() for param in matrices)
-        if layer.encloses or not total or (total < BIG and not layer.stacked):
+        if layer.contains_layers or not total or (total < MIN_UNIT_NUMEL and not layer.stacked):
             continue
         members = [
-            (resident.pop(param), param, _gather_dtype(param, holders[param], total, autocast_dtype))
+            (unassigned.pop(param), param, _gather_dtype(param, holders[param], total, autocast_dtype))
             for param in matrices
         ]
         units.append(UnitPlan(name=layer.name, flats=_flats(members, shard_size), buffer=len(units) % 2))
-    rest = _flats([(name, param, param.dtype) for param, name in resident.items()], shard_size)
-    return Plan(units=(UnitPlan(name=RESIDENT, flats=rest, buffer=None), *units), shard_size=shard_size)
+    rest = _flats([(name, param, param.dtype) for param, name in unassigned.items()], shard_size)
+    return Plan(units=(UnitPlan(name=ROOT, flats=rest, buffer=None), *units), shard_size=shard_size)
 
 
 def runs_stock_forward(module: nn.Module) -> bool:
     """Whether the code is torch's own. Libraries replace it on instances, in subclasses and on torch's classes."""
-    cls = type(module)
-    convolve = getattr(cls, "_conv_forward", None)
-    return "forward" not in vars(module) and is_stock(cls.forward) and (convolve is None or is_stock(convolve))
+    convolve = conv_forward_of(module)
+    is_stock_conv = convolve is None or (inspect.ismethod(convolve) and is_stock(convolve.__func__))
+    return "forward" not in vars(module) and is_stock(type(module).forward) and is_stock_conv
 
 
 @functools.cache
 def is_stock(function: Callable[..., object]) -> bool:
-    """Whether torch.nn defines it. Not by `__module__`, which a wrapper copies."""
+    """Whether torch.nn defines the function. Its `__module__` does not tell, because a wrapper copies that."""
     return inspect.isfunction(function) and function.__globals__.get("__name__", "").startswith("torch.nn.")
 
 
@@ -127,7 +124,7 @@ def _gather_dtype(
 ) -> torch.dtype:
     if autocast_dtype is None or param.dtype != torch.float32:
         return param.dtype
-    # A sliver of the layer saves nothing, and is often a router, whose fp32 use would take the rest along.
+    # A tiny weight saves nothing. It is often a router, whose use in fp32 would switch its whole flat parameter.
     if param.numel() * 256 < layer_numel:
         return param.dtype
     stock = all(isinstance(m, AUTOCAST_MODULES) and runs_stock_forward(m) for m in holders)

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Span:
-    """A tensor's place in a flat tensor that is cut into equal chunks, one for each rank of a shard group.
+    """A tensor's position in a flat parameter that is cut into equal chunks, one for each rank of a shard group.
 
     Elements count in row-major order, so every rank holds one contiguous range of the tensor, which may be empty.
     """
 
     numel: int
-    offset: int  # of the tensor's first element in the flat tensor
-    chunk: int  # elements of the flat tensor per rank
+    offset: int  # of the tensor's first element in the flat parameter
+    chunk: int  # elements of the flat parameter per rank
 
     def of(self, shard_rank: int) -> range:
         """The elements of the tensor that this rank holds."""

@@ -1,5 +1,9 @@
-"""The parameter at rest: a tensor with its true shape, of which this rank holds one range."""
+"""ShardedTensor: a tensor that has its full shape, of which this rank holds only a local shard.
 
-from lightning_yafsdp.tensor.sharded import Sharded
+Parameters are of this class outside their layer's call, and so are their gradients and optimizer state. See
+Note [Dispatch rules] for what ops do with them.
+"""
 
-__all__ = ["Sharded"]
+from lightning_yafsdp.tensor.sharded import ShardedTensor
+
+__all__ = ["ShardedTensor"]

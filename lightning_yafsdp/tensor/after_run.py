@@ -1,21 +1,24 @@
-"""Reading tensors that are still sharded when their run has ended."""
+"""Reads of tensors that are still sharded when their run has ended."""
 
 import torch
 import torch.distributed as dist
 
-from lightning_yafsdp.comm.collectives import fetch
-from lightning_yafsdp.comm.roll_call import roll_call
-from lightning_yafsdp.tensor.piece import Peers, Piece
+from lightning_yafsdp.comm.collectives import gather_tensor
+from lightning_yafsdp.comm.fault.store_barrier import store_barrier
+from lightning_yafsdp.tensor.local_shard import LocalShard, ShardCommunicator
 
 
-class PeersAfterRun(Peers):
-    """Uses the default group, which outlives the run's. Nobody serves a lone rank now: all must make the same reads."""
+class AfterRunCommunicator(ShardCommunicator):
+    """All-gathers over the default process group, which outlives the run's own groups.
+
+    There are no negotiations after the run, so a rank cannot read alone. All ranks must make the same reads.
+    """
 
     def __init__(self, device: torch.device, timeout: float) -> None:
         self._device, self._timeout = device, timeout
 
-    def gather(self, piece: Piece, *, optional: bool) -> torch.Tensor:
-        roll_call(f"reading {piece.origin}, which is still sharded after the run", self._timeout)
+    def gather(self, shard: LocalShard, *, optional: bool) -> torch.Tensor:
+        store_barrier(f"reading {shard.origin}, which is still sharded after the run", self._timeout)
         assert dist.group.WORLD is not None
-        local = piece.local.to(self._device)
-        return fetch(local, piece.span, dist.group.WORLD, piece.context.shard_rank).to(piece.local.device)
+        local = shard.tensor.to(self._device)
+        return gather_tensor(local, shard.span, dist.group.WORLD, shard.context.shard_rank).to(shard.tensor.device)

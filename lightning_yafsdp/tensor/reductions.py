@@ -1,4 +1,4 @@
-"""Reductions over whole tensors: each rank reduces its ranges, and one collective combines all results."""
+"""Reduce full tensors to one number each: every rank reduces its local shards, and one all-reduce combines them."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from lightning_yafsdp.tensor.piece import Reduction
+from lightning_yafsdp._torch_compat import foreach_norm
+from lightning_yafsdp.tensor.local_shard import Reduction, ReductionKind
 
-REDUCTIONS = {
+REDUCTIONS: dict[str, ReductionKind] = {
     "linalg_vector_norm": "norm",
     "_foreach_norm": "norm",
     "sum": "sum",
@@ -22,18 +23,18 @@ REDUCTIONS = {
 }
 
 
-def recognise(name: str, arguments: dict[str, Any], tensors: Sequence[torch.Tensor]) -> Reduction | None:
-    """What to combine, if the call reduces each tensor to one number."""
+def recognize(name: str, arguments: dict[str, Any], tensors: Sequence[torch.Tensor]) -> Reduction | None:
+    """Return the reduction if the call reduces each tensor to one number, and the local shards suffice for it."""
     if arguments.get("dim") not in (None, []) or arguments.get("keepdim") or set(arguments) & {"out", "other"}:
         return None
     if not all(t.numel() and _fits_float64(name, t.dtype) for t in tensors):
         return None
     if arguments.get("dtype") == torch.float64 and any(t.dtype != torch.float64 for t in tensors):
-        return None  # Ranges are reduced in float32.
+        return None  # Local shards are reduced in float32.
     if REDUCTIONS[name] != "norm":
-        return (REDUCTIONS[name],)
+        return Reduction(REDUCTIONS[name])
     order = float(arguments.get("ord", 2))
-    return ("norm", order) if order > 0 else None
+    return Reduction("norm", order) if order > 0 else None
 
 
 def _fits_float64(name: str, dtype: torch.dtype) -> bool:
@@ -47,30 +48,30 @@ def result_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
 
 
 def reduce(
-    locals_: Sequence[torch.Tensor], reduction: Reduction, combine: Callable[..., None], device: torch.device
+    locals_: Sequence[torch.Tensor], reduction: Reduction, all_reduce: Callable[..., None], device: torch.device
 ) -> torch.Tensor:
-    """One float64 for each tensor, of which `locals_` are this rank's ranges."""
-    kind, order = reduction[0], float(reduction[-1]) if reduction[0] == "norm" else 1.0
+    """Return one float64 for each full tensor, given this rank's local shards of them."""
+    kind, order = reduction
     is_extreme = kind in ("max", "min") or math.isinf(order)
     sign = -1 if kind == "min" else 1
-    held = [local for local in locals_ if local.numel()]
-    if kind == "norm" and held:
-        wide = any(local.dtype == torch.float64 for local in held)
-        values = list(torch._foreach_norm(held, order, dtype=torch.float64 if wide else torch.float32))
+    nonempty = [local for local in locals_ if local.numel()]
+    if kind == "norm" and nonempty:
+        has_float64 = any(local.dtype == torch.float64 for local in nonempty)
+        values = list(foreach_norm(nonempty, order, dtype=torch.float64 if has_float64 else torch.float32))
     elif kind == "sum":
-        values = [_sum(local) for local in held]
+        values = [_sum(local) for local in nonempty]
     else:
-        values = [local.min() if kind == "min" else local.max() for local in held]
-    nothing = torch.full((), -sign * math.inf if is_extreme else 0.0, dtype=torch.float32, device=device)
+        values = [local.min() if kind == "min" else local.max() for local in nonempty]
+    identity = torch.full((), -sign * math.inf if is_extreme else 0.0, dtype=torch.float32, device=device)
     in_order = iter(values)
-    partial = torch.stack([next(in_order).to(device) if local.numel() else nothing for local in locals_]).double()
+    partial = torch.stack([next(in_order).to(device) if local.numel() else identity for local in locals_]).double()
     if not is_extreme:
         partial.pow_(order)
-        combine(partial, maximum=False)
+        all_reduce(partial, maximum=False)
         return partial.pow_(1 / order)
-    # Backends differ in what their maximum makes of NaN, so that travels beside the values.
+    # Backends differ in how their maximum treats NaN, so a flag for NaN is all-reduced along with the values.
     both = torch.stack([partial.mul(sign).nan_to_num(-math.inf, math.inf, -math.inf), partial.isnan().double()])
-    combine(both, maximum=True)
+    all_reduce(both, maximum=True)
     return both[0].mul(sign).masked_fill(both[1] > 0, math.nan)
 
 

@@ -1,4 +1,4 @@
-"""The tensor subclass, and its methods that never reach the dispatcher. Operators follow `rules`."""
+"""The tensor subclass, and those of its methods that never reach the dispatcher. dispatch.py runs its ops."""
 
 import copy
 import warnings
@@ -6,97 +6,99 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import optimizer
-from torch.utils import _foreach_utils
 
-from lightning_yafsdp.tensor.piece import Piece, Stage
-from lightning_yafsdp.tensor.private import IS_PARAMETER, make_wrapper, no_torch_function
+from lightning_yafsdp._torch_compat import IS_PARAMETER, make_wrapper, no_torch_function
+from lightning_yafsdp.tensor.local_shard import Caller, LocalShard
 
-OWN_ATTRIBUTES = ("piece", "is_view", IS_PARAMETER)
+OWN_ATTRIBUTES = ("local_shard", "is_view", IS_PARAMETER)
 
 
-class Sharded(torch.Tensor):
-    """Looks like the whole tensor, and holds a range of it. It has no memory of its own: sizes, strides and offset say
-    where it lies in the whole of its piece, which is all that a view needs."""
+class ShardedTensor(torch.Tensor):
+    """A tensor that has the full shape, and holds only this rank's local shard.
 
-    piece: Piece
-    is_view = False  # True unless it is all of its piece, in order
+    It is a wrapper without memory of its own. Its sizes, strides and offset say where it lies in the full tensor of its
+    local shard, so a view needs no communication.
+    """
+
+    local_shard: LocalShard
+    is_view = False  # False if it has exactly the elements of the full tensor, in the same order.
 
     __torch_function__ = no_torch_function
 
     @staticmethod
-    def __new__(cls, piece: Piece, shape: torch.Size, view: torch.Tensor | None = None) -> "Sharded":
-        local = piece.local
+    def __new__(cls, shard: LocalShard, shape: torch.Size, view: torch.Tensor | None = None) -> "ShardedTensor":
+        local = shard.tensor
         if view is None:
             self = make_wrapper(cls, shape, dtype=local.dtype, device=local.device)
         else:
             self = make_wrapper(cls, shape, view.stride(), view.storage_offset(), dtype=view.dtype, device=local.device)
-            self.is_view = not (view.is_contiguous() and view.numel() == piece.span.numel and view.dtype == local.dtype)
-        self.piece = piece
+            self.is_view = not (view.is_contiguous() and view.numel() == shard.span.numel and view.dtype == local.dtype)
+        self.local_shard = shard
         return self
 
     def __init__(self, *_: Any) -> None:  # `torch.Tensor(sharded)` calls it too.
         pass
 
     @staticmethod
-    def like(other: "Sharded", local: torch.Tensor) -> "Sharded":
-        """A tensor of the same shape, split the same way, with `local` as this rank's range."""
-        return Sharded(other.piece.like(local), other.shape)
+    def like(other: "ShardedTensor", local: torch.Tensor) -> "ShardedTensor":
+        """Return a tensor of the same shape and sharding, with `local` as this rank's shard."""
+        return ShardedTensor(other.local_shard.like(local), other.shape)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return rules.dispatch(func, args, kwargs or {})
+        return dispatch.dispatch(func, args, kwargs or {})
 
-    def whole(self) -> torch.Tensor:
-        """A plain copy of the whole tensor."""
-        return self.within(rules.gather(self.piece))
+    def unsharded(self) -> torch.Tensor:
+        """All-gather a plain copy of the full tensor."""
+        return self.view_in(dispatch.all_gather(self.local_shard))
 
-    def within(self, flat: torch.Tensor) -> torch.Tensor:
-        """This tensor as a view of the flat whole of its piece."""
+    def view_in(self, flat: torch.Tensor) -> torch.Tensor:
+        """Return this tensor as a view of `flat`, the flattened full tensor of its local shard."""
         return flat.view(self.dtype).as_strided(self.shape, self.stride(), self.storage_offset())
 
-    def alias(self, view: torch.Tensor) -> "Sharded":
-        """Another tensor on the same piece, laid out like `view`."""
+    def alias(self, view: torch.Tensor) -> "ShardedTensor":
+        """Return another tensor on the same local shard, with the sizes, strides and offset of `view`."""
         if self.is_inference() == torch.is_inference_mode_enabled():
-            return Sharded(self.piece, view.shape, view)
-        with torch.inference_mode(self.is_inference()):  # Autograd wants a view to be of its base's kind.
-            return Sharded(self.piece, view.shape, view)
+            return ShardedTensor(self.local_shard, view.shape, view)
+        with torch.inference_mode(self.is_inference()):  # A view must be an inference tensor if its base is one.
+            return ShardedTensor(self.local_shard, view.shape, view)
 
     @property
-    def data(self) -> "Sharded":
+    def data(self) -> "ShardedTensor":
         return self.alias(self)
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        piece = self.piece
-        same_kind = (value.shape, value.dtype, value.device) == (self.shape, self.dtype, self.device)
-        if isinstance(value, Sharded) and value.piece is piece and same_kind and value.stride() == self.stride():
+        shard = self.local_shard
+        is_compatible = (value.shape, value.dtype, value.device) == (self.shape, self.dtype, self.device)
+        source = value.local_shard if isinstance(value, ShardedTensor) else None
+        if source is shard and is_compatible and value.stride() == self.stride():
             return
-        if isinstance(value, Sharded) and not value.is_view and not piece.context.peers.in_run:
+        if isinstance(value, ShardedTensor) and not value.is_view and not shard.context.communicator.in_run:
             torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
-            self.piece, value.piece.is_parameter = value.piece, piece.is_parameter
+            self.local_shard, value.local_shard.is_parameter = value.local_shard, shard.is_parameter
             return
-        if not same_kind or self.is_view:
+        if not is_compatible or self.is_view:
             raise RuntimeError(
-                f"{piece.origin} is sharded, so its shape, dtype and device cannot change during a run. "
+                f"{shard.origin} is sharded, so its shape, dtype and device cannot change during a run. "
                 "Make the change before the run, or in `configure_model`."
             )
-        if isinstance(value, Sharded) and value.piece.is_parameter and piece.is_parameter:
+        if source is not None and source.is_parameter and shard.is_parameter:
             warnings.warn(
-                f"Assigning to `.data` copies {value.piece.origin} into {piece.origin}: sharded parameters cannot "
-                "share memory. To tie them, use one Parameter in both modules. To copy, use `copy_`.",
+                f"Assigning to `.data` copies {source.origin} into {shard.origin}: sharded parameters "
+                "cannot share memory. To tie them, use one Parameter in both modules. To copy, use `copy_`.",
                 stacklevel=2,
             )
-        # The range must stay in the shard. So tensors that aliased it move out, and keep the old values.
-        self.piece = Piece(piece.local, piece.span, piece.context, piece.origin, piece.is_parameter)
-        piece.local, piece.is_parameter = piece.local.clone(), False
+        # This tensor's memory must stay in the flat parameter's shard. So its aliases get a copy of the old values.
+        self.local_shard = LocalShard(shard.tensor, shard.span, shard.context, shard.origin, shard.is_parameter)
+        shard.tensor, shard.is_parameter = shard.tensor.clone(), False
         self.data.copy_(value.detach())
 
     def tolist(self) -> Any:
-        return self.whole().tolist()
+        return self.unsharded().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        array = self.whole().requires_grad_(self.requires_grad).numpy(force=force)
+        array = self.unsharded().requires_grad_(self.requires_grad).numpy(force=force)
         array.flags.writeable = False  # It is a copy, so a write would be lost.
         return array
 
@@ -110,48 +112,45 @@ class Sharded(torch.Tensor):
         return self._snapshot().__dlpack__(*args, **kwargs)
 
     def _snapshot(self) -> torch.Tensor:
-        """A whole copy for code that reads raw memory, such as safetensors. It lasts until the next write or step."""
-        context = self.piece.context
-        if context.peers.stage is Stage.UPDATE:
+        """Return a full copy for readers of raw memory, such as safetensors. It lasts until the next write or step."""
+        context = self.local_shard.context
+        if context.communicator.caller is Caller.UPDATE:
             raise RuntimeError(
-                f"The optimizer asks for a raw pointer to {self.piece.origin}, of which this rank holds only a range. "
-                "Use an optimizer written in torch operators, such as torch.optim.AdamW(fused=True)."
+                f"The optimizer asks for a raw pointer to {self.local_shard.origin}, of which this rank holds "
+                "only a shard. Use an optimizer written in torch operators, such as torch.optim.AdamW(fused=True)."
             )
-        if self.piece not in context.snapshots:
-            context.snapshots[self.piece] = rules.gather(self.piece)
-        return self.within(context.snapshots[self.piece])
+        if self.local_shard not in context.snapshots:
+            context.snapshots[self.local_shard] = dispatch.all_gather(self.local_shard)
+        return self.view_in(context.snapshots[self.local_shard])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        result = memo[id(self)] = self._as_plain(self.whole())
-        vars(result).update(copy.deepcopy(users_attributes(self), memo))
+        result = memo[id(self)] = self._as_plain(self.unsharded())
+        vars(result).update(copy.deepcopy(user_attributes(self), memo))
         return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        # Off the device, as torch.save holds all tensors until it writes.
-        plain = self._as_plain(self.whole().cpu())
-        vars(plain).update(users_attributes(self))
+        # Move it to the CPU, because torch.save holds all tensors until it writes.
+        plain = self._as_plain(self.unsharded().cpu())
+        vars(plain).update(user_attributes(self))
         return plain.__reduce_ex__(protocol)
 
-    def _as_plain(self, whole: torch.Tensor) -> torch.Tensor:
+    def _as_plain(self, full: torch.Tensor) -> torch.Tensor:
         if isinstance(self, nn.Parameter):
-            return nn.Parameter(whole, self.requires_grad)
-        return whole.requires_grad_(self.requires_grad)
+            return nn.Parameter(full, self.requires_grad)
+        return full.requires_grad_(self.requires_grad)
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.ndim == 0 else object.__format__(self, spec)
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
-        # No collective: debuggers and error messages call this on one rank, at any time.
-        held = self.piece.held
-        return f"Sharded({self.piece.origin}, shape={tuple(self.shape)}, {self.dtype}, held={held.start}:{held.stop})"
+        # This must not communicate, because debuggers and error messages call it on one rank, at any time.
+        origin, held = self.local_shard.origin, self.local_shard.held
+        return f"ShardedTensor({origin}, shape={tuple(self.shape)}, {self.dtype}, held={held.start}:{held.stop})"
 
 
-def users_attributes(tensor: torch.Tensor) -> dict[str, Any]:
+def user_attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    """Return the attributes that the user or a library has set on the tensor."""
     return {key: value for key, value in vars(tensor).items() if key not in OWN_ATTRIBUTES}
 
 
-# Optimizers and gradient clipping choose their multi-tensor forms by these lists.
-optimizer._foreach_supported_types.append(Sharded)
-_foreach_utils._foreach_supported_types.append(Sharded)  # type: ignore[arg-type]
-
-from lightning_yafsdp.tensor import rules  # noqa: E402  (the class and its rules refer to each other)
+from lightning_yafsdp.tensor import dispatch  # noqa: E402  (the two modules import each other)

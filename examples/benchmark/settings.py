@@ -1,0 +1,61 @@
+"""The benchmark's contenders and scenarios, and the inputs and results of one run."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Precision = Literal["32-true", "bf16-mixed"]
+
+CONTENDERS = {"yafsdp": "YaFSDP", "ddp": "DDP", "fsdp1": "FSDP1", "fsdp2": "FSDP2"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scenario:
+    """A way of training in which the contenders are compared."""
+
+    precision: Precision | None = None
+    """The default is bf16-mixed on GPUs and 32-true on CPUs."""
+    accumulation: int = 1
+    adapter_rank: int = 0
+    compiled: bool = False
+
+
+SCENARIOS = {
+    "fp32": Scenario(precision="32-true"),
+    "bf16": Scenario(precision="bf16-mixed"),
+    "accumulation": Scenario(accumulation=4),
+    "adapters": Scenario(adapter_rank=8),
+    "compiled": Scenario(compiled=True),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """A scenario with its model, hardware and batch size. It is the same for every contender."""
+
+    scenario: Scenario
+    accelerator: str
+    ranks: int
+    preset: str
+    depth: int | None
+    batch_size: int
+    sequence_length: int
+    warm_up_steps: int
+    timed_steps: int
+    yafsdp_options: dict[str, Any]
+
+    @property
+    def precision(self) -> Precision:
+        return self.scenario.precision or ("32-true" if self.accelerator == "cpu" else "bf16-mixed")
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.ranks * self.batch_size * self.sequence_length * self.scenario.accumulation
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measurement:
+    """The results of one run of one contender."""
+
+    step_seconds: list[float]
+    losses: list[float]
+    peak_bytes: int

@@ -1,0 +1,63 @@
+"""The strategies that are compared, each with the settings that its own documentation recommends for speed."""
+
+import lightning as L
+import torch
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy
+from torch.distributed import fsdp
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from typing_extensions import override
+
+from benchmark.settings import Workload
+from lightning_yafsdp import YaFSDPStrategy
+from llama import Block, Llama
+
+
+class Fsdp1(DDPStrategy):
+    """FSDP1 in place of the DDP wrapper. Lightning's FSDPStrategy does the same, but does not run on the CPU."""
+
+    def __init__(self, compute_dtype: torch.dtype | None) -> None:
+        super().__init__()
+        self.compute_dtype = compute_dtype
+
+    @override
+    def configure_ddp(self) -> None:
+        assert self.model is not None
+        self.model = fsdp.FullyShardedDataParallel(
+            self.model,
+            auto_wrap_policy=ModuleWrapPolicy([Block]),
+            mixed_precision=fsdp.MixedPrecision(param_dtype=self.compute_dtype, reduce_dtype=torch.float32),
+            device_id=self.root_device,
+            forward_prefetch=True,
+            use_orig_params=True,
+        )
+
+
+class Fsdp2(ModelParallelStrategy):
+    """Lightning's FSDP2 strategy, with the calls that its users write in `configure_model`."""
+
+    def __init__(self, compute_dtype: torch.dtype | None, ranks: int) -> None:
+        super().__init__(data_parallel_size=ranks, tensor_parallel_size=1)
+        self.policy = fsdp.MixedPrecisionPolicy(param_dtype=compute_dtype, reduce_dtype=torch.float32)
+
+    @override
+    def setup(self, trainer: L.Trainer) -> None:
+        llama = next(module for module in trainer.lightning_module.modules() if isinstance(module, Llama))
+        mesh = self.device_mesh["data_parallel"]
+        for block in llama.blocks:
+            # Backward starts with the last block, so that block is not resharded after forward.
+            last = block is llama.blocks[-1]
+            fsdp.fully_shard(block, mesh=mesh, mp_policy=self.policy, reshard_after_forward=not last)
+        fsdp.fully_shard(llama, mesh=mesh, mp_policy=self.policy)
+        super().setup(trainer)
+
+
+def build_strategy(contender: str, workload: Workload) -> Strategy:
+    compute_dtype = torch.bfloat16 if workload.precision == "bf16-mixed" else None
+    match contender:
+        case "ddp":
+            return DDPStrategy(gradient_as_bucket_view=True)
+        case "fsdp1":
+            return Fsdp1(compute_dtype)
+        case "fsdp2":
+            return Fsdp2(compute_dtype, workload.ranks)
+    return YaFSDPStrategy(**workload.yafsdp_options)

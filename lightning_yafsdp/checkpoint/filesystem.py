@@ -1,0 +1,120 @@
+"""File operations that work both on a mounted file system and at an fsspec URL.
+
+Throughout this package, a checkpoint's path is a `Path` on a mounted file system, and a `str` if it is a URL.
+"""
+
+import contextlib
+import os
+import secrets
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from fsspec import AbstractFileSystem
+from fsspec.core import url_to_fs
+from fsspec.utils import get_protocol
+
+from lightning_yafsdp.checkpoint import disk
+
+_ATOMIC_UPLOADS = {"s3", "s3a", "gs", "gcs"}  # Here an object appears only when its upload is committed.
+_MIN_PART_BYTES = 16 << 20
+_MAX_PARTS = 9000  # S3 allows 10,000 parts per object.
+
+
+def locate(path: str | os.PathLike[str]) -> Path | str:
+    """Return an absolute Path for a mounted file system, and the unchanged URL for any other."""
+    text = os.fspath(path)
+    if get_protocol(text) not in ("file", "local"):
+        return text
+    return Path(url_to_fs(text)[1])
+
+
+def join(folder: Path | str, name: str) -> Path | str:
+    """Return the path of a file in a folder. An empty name gives `folder` itself."""
+    if isinstance(folder, Path):
+        return folder / name
+    return f"{folder.rstrip('/')}/{name}" if name else folder
+
+
+def get_filesystem(path: Path | str) -> tuple[AbstractFileSystem, str]:
+    """Return the fsspec file system and the path in it. Drop cached listings, which other ranks may have outdated."""
+    fs, fs_path = url_to_fs(str(path))
+    fs.invalidate_cache()
+    return fs, fs_path
+
+
+def exists(path: Path | str) -> bool:
+    fs, fs_path = get_filesystem(path)
+    return bool(fs.exists(fs_path))
+
+
+def check_no_folder_at(url: str) -> None:
+    """Raise if a checkpoint folder is at the URL, where a file cannot replace a folder."""
+    if exists(join(url, disk.METADATA)):
+        raise IsADirectoryError("a checkpoint folder is there. Remove it, or save under another name.")
+
+
+def create(path: Path | str, size: int) -> contextlib.AbstractContextManager[BinaryIO]:
+    """Open a new file that is durable at the end of the block. At a URL it appears only if the block succeeds."""
+    if isinstance(path, Path):
+        return disk.synced(path)
+    return _upload(path, size) if get_protocol(path) in _ATOMIC_UPLOADS else _upload_and_rename(path)
+
+
+def remove(path: Path | str) -> None:
+    if isinstance(path, Path):
+        disk.remove(path)
+        return
+    fs, fs_path = get_filesystem(path)
+    if fs.isdir(fs_path):
+        fs.rm(fs_path, recursive=True)
+    elif fs.exists(fs_path):
+        fs.rm_file(fs_path)
+
+
+def remove_data_files(url: str, keep: Callable[[str], bool]) -> None:
+    _remove_files(*get_filesystem(url), lambda name: name.endswith(disk.DATA_SUFFIX) and not keep(name))
+
+
+@contextlib.contextmanager
+def _upload(url: str, size: int) -> Iterator[BinaryIO]:
+    """Write to an object store, and commit the upload if the block succeeds."""
+    fs, fs_path = get_filesystem(url)
+    file = fs.open(fs_path, "wb", autocommit=False, block_size=max(_MIN_PART_BYTES, size // _MAX_PARTS))
+    try:
+        yield file
+        file.close()
+        file.commit()
+    except BaseException:
+        with contextlib.suppress(Exception):
+            file.discard()
+        file.closed = True  # Otherwise it would try to upload the rest when it is garbage-collected.
+        raise
+    finally:
+        fs.invalidate_cache()
+
+
+@contextlib.contextmanager
+def _upload_and_rename(url: str) -> Iterator[BinaryIO]:
+    """Write under a temporary name, on a file system where an unfinished upload would be visible."""
+    fs, fs_path = get_filesystem(url)
+    folder, _, name = fs_path.rpartition("/")
+    stem = f".yafsdp-{zlib.crc32(name.encode()):08x}-"
+    temp = f"{folder}/{stem}{secrets.token_hex(6)}.partial"
+    fs.makedirs(folder, exist_ok=True)
+    _remove_files(fs, folder, lambda other: other.startswith(stem))  # Remove what a killed save has left.
+    try:
+        with fs.open(temp, "wb") as file:
+            yield file
+        fs.mv(temp, fs_path)
+    except BaseException:
+        with contextlib.suppress(Exception):
+            fs.rm_file(temp)
+        raise
+
+
+def _remove_files(fs: AbstractFileSystem, folder: str, chosen: Callable[[str], bool]) -> None:
+    for file in fs.ls(folder, detail=False) if fs.isdir(folder) else []:
+        if chosen(file.rpartition("/")[2]):
+            fs.rm_file(file)

@@ -1,0 +1,178 @@
+"""The dry run of `yafsdp plan`: one training step of the real engine and the real model, on fake tensors, as rank 0.
+
+The engine runs with an unlimited `memory_budget`, so it records the same memory profile as it would in a real run.
+"""
+
+import logging
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from lightning_yafsdp._torch_compat import fake_tensor
+from lightning_yafsdp.cli import hugging_face
+from lightning_yafsdp.cli.fake_comm import FakeCommContext
+from lightning_yafsdp.cli.models import ModelSpec
+from lightning_yafsdp.comm.errors import is_library
+from lightning_yafsdp.engine.engine import Engine, RunSettings
+from lightning_yafsdp.options import Options
+from lightning_yafsdp.patches import Patch, Patches
+from lightning_yafsdp.plan.budget import MemoryProfile
+from lightning_yafsdp.plan.layers import Layer
+from lightning_yafsdp.plan.layout import AUTOCAST_DTYPES, Plan
+from lightning_yafsdp.plan.mesh import Mesh
+
+_WEIGHT_DTYPES = {"bf16-true": torch.bfloat16, "16-true": torch.float16}
+PRECISIONS = ("32-true", *AUTOCAST_DTYPES, *_WEIGHT_DTYPES)
+OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+    "adamw-fused": partial(torch.optim.AdamW, fused=True),
+    "adamw": partial(torch.optim.AdamW, foreach=True),  # This is torch's default on a GPU.
+    "sgd": torch.optim.SGD,
+    "sgd-momentum": partial(torch.optim.SGD, momentum=0.9),
+}
+_DATA_DEPENDENT = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class DryRunConfig:
+    """The training setup that a dry run simulates."""
+
+    mesh: Mesh
+    batch_shape: tuple[int, int]  # The number of sequences per rank, and their length.
+    precision: str
+    optimizer: str
+    layers: Sequence[str] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class DryRunResult:
+    """The sharding plan of a dry run, and the memory that it measured."""
+
+    plan: Plan
+    layers: Sequence[Layer]
+    profile: MemoryProfile
+    optimizer_bytes: int  # The size of the optimizer state on one rank.
+
+
+def dry_run(model: ModelSpec, config: DryRunConfig) -> DryRunResult:
+    """Measure one training step. The module is left sharded and fake, so it cannot be used again."""
+    weight_dtype, autocast_dtype = _WEIGHT_DTYPES.get(config.precision), AUTOCAST_DTYPES.get(config.precision)
+    module = model.module if weight_dtype is None else model.module.to(weight_dtype)
+    hugging_face.use_fused_attention(module)
+    options = Options(layers=tuple(config.layers) if config.layers else None, memory_budget=sys.maxsize)
+    settings = RunSettings(autocast_dtype=autocast_dtype, announce=lambda _: None)
+    with _DryRunFakeMode(allow_non_fake_inputs=True):
+        _fake_all_but_parameters(module)
+        engine = Engine(module, options, settings, FakeCommContext(config.mesh))
+        optimizer = OPTIMIZERS[config.optimizer]([param for param in module.parameters() if param.requires_grad])
+        engine.optimizer_hooks.register(optimizer)
+        budget = engine.budget
+        assert budget is not None
+        try:
+            # A second step is needed if the first one shows that a weight must be all-gathered in fp32.
+            while budget.profile is None:
+                _create_param_views(engine)
+                _train_step(engine, model, optimizer, config)
+            return DryRunResult(budget.current_plan(), engine.layers, budget.profile, budget.state_bytes())
+        finally:
+            engine.close(unshard=False)
+
+
+class _DryRunFakeMode(fake_tensor.FakeTensorMode):
+    """A FakeTensorMode in which `_grouped_mm`, the matmul of a mixture of experts, accepts dtypes other than bf16.
+
+    torch's real kernels accept them, but its meta kernel does not.
+    """
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.name() != "aten::_grouped_mm" or args[0].dtype == torch.bfloat16:
+            return super().__torch_dispatch__(func, types, args, kwargs or {})
+        with self:
+            return func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs or {}).to(args[0].dtype)
+
+
+def _create_param_views(engine: Engine) -> None:
+    """Create the parameters' views of the all-gather buffers before the step that is measured.
+
+    A fake view has its own storage, which would count as an allocation if the measured step created it.
+    """
+    # A buffer that has to grow does so at the start of a step, so the views are created inside one.
+    with engine.step_method(None, training=False, broadcast_buffers=False):
+        for param in engine.state.params:
+            engine.weights.view_of(param)
+
+
+def _train_step(engine: Engine, model: ModelSpec, optimizer: torch.optim.Optimizer, config: DryRunConfig) -> None:
+    tokens = torch.zeros(config.batch_shape, dtype=torch.int64)
+    dtype = AUTOCAST_DTYPES.get(config.precision)
+    autocast = torch.autocast("cpu", dtype, enabled=dtype is not None)
+    with _explain_model_errors(config), _fused_attention():
+        with engine.step_method(tokens, training=True, broadcast_buffers=False), autocast:
+            loss = model.loss(tokens)
+        loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    engine.end_training_batch(more_to_come=False)
+
+
+def _fake_all_but_parameters(root: nn.Module) -> None:
+    """Replace meta buffers and tensor attributes with fake tensors. The engine replaces the parameters itself."""
+    for module in root.modules():
+        for name, value in [*module.named_buffers(recurse=False, remove_duplicate=False), *vars(module).items()]:
+            if isinstance(value, torch.Tensor) and value.is_meta and not isinstance(value, nn.Parameter):
+                setattr(module, name, torch.empty(value.shape, dtype=value.dtype))
+
+
+@contextmanager
+def _fused_attention() -> Iterator[None]:
+    """Make SDPA use the CPU's fused kernel, so that it saves for backward what a GPU's kernel would.
+
+    With dropout, or with values and keys of different head sizes, the CPU falls back to a kernel that saves all
+    attention scores. A GPU's kernels save only a seed for dropout, and accept any head size for the values. So dropout
+    is turned off here, and the heads are padded to one size. This is a patch because a torch function mode is inactive
+    during recomputation in backward.
+    """
+    original = F.scaled_dot_product_attention
+
+    def fused(
+        query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0, *args: Any, **kwargs: Any
+    ) -> Any:
+        if value.size(-1) == key.size(-1):
+            return original(query, key, value, attn_mask, 0.0, *args, **kwargs)
+        width = max(value.size(-1), key.size(-1))
+        q, k, v = (t if t.size(-1) == width else F.pad(t, (0, width - t.size(-1))) for t in (query, key, value))
+        return original(q, k, v, attn_mask, 0.0, *args, **kwargs)[..., : value.size(-1)]
+
+    with Patches() as patches:
+        patches.replace(Patch.ATTENTION, F, fused)
+        yield
+
+
+@contextmanager
+def _explain_model_errors(config: DryRunConfig) -> Iterator[None]:
+    """Turn an exception from the model into a ValueError that names the user's line of code and what to do."""
+    log = logging.getLogger(fake_tensor.__name__)
+    was_disabled, log.disabled = log.disabled, True  # This logger would also print the traceback.
+    try:
+        yield
+    except Exception as error:
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if not is_library(f.filename)]
+        where = "".join(f" at {f.filename}:{f.lineno}" for f in frames[-1:] if "contextlib" not in f.filename)
+        if isinstance(error, _DATA_DEPENDENT):
+            raise ValueError(
+                f"The model needs the values of a tensor{where}, but a dry run has only shapes ({error}). "
+                "Set memory_budget on the strategy instead, which measures a real step."
+            ) from error
+        raise ValueError(
+            f"The model failed on token ids of the shape {list(config.batch_shape)}{where}: {type(error).__name__}: "
+            f"{error}\nIf it takes other inputs, name a factory that returns (module, loss)."
+        ) from error
+    finally:
+        log.disabled = was_disabled

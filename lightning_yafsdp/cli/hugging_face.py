@@ -1,0 +1,118 @@
+"""Builds and calls Hugging Face models for `yafsdp plan`. transformers is optional, so it is imported on demand."""
+
+import inspect
+import json
+import sys
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+_MAX_CONFIG_SIZE = 16 << 20  # bytes
+_SDPA_WITHOUT_MASK = "fused_kernel"
+
+
+def build(path: Path, overrides: dict[str, Any]) -> nn.Module:
+    """Build the language model that a config.json describes, in fp32 on the meta device."""
+    path = path / "config.json" if path.is_dir() else path
+    entries = _read_config(path)
+    try:
+        import transformers
+    except ImportError:
+        raise ValueError("Reading a config.json needs transformers. Run: pip install 'transformers>=5'") from None
+    model_type = entries.get("model_type")
+    if not isinstance(model_type, str):
+        raise ValueError(f'{path} has no "model_type", so it is not the config.json of a transformers model.')
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise ValueError(
+            f"{path} has the model_type {model_type!r}, which transformers {transformers.__version__} does not know. "
+            "Upgrade it, or name a factory that builds the model."
+            + _did_you_mean(model_type.lower(), list(transformers.CONFIG_MAPPING.keys()))
+        )
+    if entries.get("quantization_config"):
+        raise ValueError(f"{path} has a quantization_config, and quantized weights cannot be sharded. Remove it.")
+    config_class = transformers.CONFIG_MAPPING[model_type]
+    _check_keys(overrides, entries, config_class)
+    try:
+        config = config_class.from_dict(entries | overrides)
+        with torch.device("meta"):
+            return _auto_class(config).from_config(config, dtype=torch.float32)
+    except Exception as error:
+        raise ValueError(f"Could not build a model from {path}: {type(error).__name__}: {error}") from error
+
+
+def is_model(module: nn.Module) -> bool:
+    transformers = sys.modules.get("transformers")
+    return transformers is not None and isinstance(module, transformers.PreTrainedModel)
+
+
+def call(model: Any, tokens: torch.Tensor) -> Any:
+    """Run the forward pass as in training: with labels, and without a key-value cache."""
+    takes_cache = "use_cache" in inspect.signature(model.forward).parameters
+    return model(input_ids=tokens, labels=tokens, **{"use_cache": False} if takes_cache else {})
+
+
+def use_fused_attention(root: nn.Module) -> None:
+    """Stop transformers from building an attention mask that a real run would not have.
+
+    On fake tensors, transformers cannot check that nothing is padded. It would build a mask of length x length, and
+    repeat the key-value heads because of that mask. It builds no mask for an attention function that has no registered
+    mask function, so SDPA is registered again under another name.
+    """
+    for model in filter(is_model, root.modules()):
+        from transformers import AttentionInterface
+
+        config: Any = model.config
+        if config._attn_implementation == "sdpa" and getattr(model, "_supports_attention_backend", False):
+            AttentionInterface.register(_SDPA_WITHOUT_MASK, AttentionInterface()["sdpa"])
+            config._attn_implementation = _SDPA_WITHOUT_MASK
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > _MAX_CONFIG_SIZE or path.suffix == ".py":
+            raise ValueError(f"{path} is not a config.json. To use a factory in a Python file, write file.py:name.")
+        entries = json.loads(path.read_bytes())  # Given bytes, json detects UTF-8, UTF-16 and UTF-32.
+    except OSError as error:
+        raise ValueError(f"Could not read {path}: {error.strerror}.") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"{path} is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}."
+        ) from None
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not text in UTF-8. Save it as UTF-8.") from None
+    if not isinstance(entries, dict):
+        raise ValueError(f"{path} holds a JSON {type(entries).__name__}, but a config.json must hold an object.")
+    return entries
+
+
+def _check_keys(overrides: dict[str, Any], entries: dict[str, Any], config_class: type) -> None:
+    """Reject unknown keys. transformers accepts any key, so a typo would go unnoticed."""
+    known = [*entries, *inspect.signature(config_class).parameters]
+    for key in overrides:
+        if key not in known:
+            raise ValueError(f"--set {key}: a {config_class.__name__} has no such entry.{_did_you_mean(key, known)}")
+
+
+def _did_you_mean(word: str, known: list[str]) -> str:
+    return "".join(f" Did you mean {match}?" for match in get_close_matches(word, known, n=1))
+
+
+def _auto_class(config: Any) -> Any:
+    """Return the AutoModel class that matches `config.architectures`, or else the first that supports the config."""
+    import transformers as hf
+
+    candidates = [
+        (auto, getattr(mapping[type(config)], "__name__", None))
+        for auto, mapping in (
+            (hf.AutoModelForSeq2SeqLM, hf.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING),
+            (hf.AutoModelForMaskedLM, hf.MODEL_FOR_MASKED_LM_MAPPING),
+            (hf.AutoModelForCausalLM, hf.MODEL_FOR_CAUSAL_LM_MAPPING),
+        )
+        if type(config) in mapping
+    ]
+    if not candidates:
+        raise ValueError(f"{config.model_type} is not a language model. Name a factory that returns (module, loss).")
+    return next((auto for auto, name in candidates if name in (config.architectures or ())), candidates[0][0])

@@ -1,0 +1,116 @@
+"""Turns the result of a dry run into the report of `yafsdp plan`: a dict for `--json`, and a table made from it."""
+
+from typing import Any
+
+from lightning_yafsdp.cli.dry_run import DryRunConfig, DryRunResult
+from lightning_yafsdp.plan import costs, summary
+from lightning_yafsdp.plan.budget import HEADROOM, MemoryPlan, choose, format_size, least_budget
+
+
+def make_report(result: DryRunResult, config: DryRunConfig, budget: int) -> dict[str, Any]:
+    """Sizes are bytes per rank. If the model does not fit, they are those of the memory plan with the lowest peak."""
+    plan, profile = result.plan, result.profile
+    layers = len(profile.passes) - 1
+    fits = profile.peak(layers, 0) * HEADROOM <= budget
+    choice = choose(profile, budget) if fits else MemoryPlan(recomputed=layers, kept=0)
+    ddp = _ddp_costs(result, config.mesh.world_size)
+    return {
+        "parameters": sum(slot.span.numel for flat in plan.flats() for slot in flat.slots),
+        "layers": layers,
+        "units": len(plan.units) - 1,
+        "ranks": config.mesh.world_size,
+        "batch_shape": list(config.batch_shape),
+        "precision": config.precision,
+        "memory": budget,
+        "fits": fits,
+        "least_memory": least_budget(profile.peak(layers, 0)),
+        "recomputed_layers": choice.recomputed,
+        "kept_units": choice.kept,
+        "options": _strategy_options(config, choice, len(plan.units) - 1, budget) if fits else None,
+        "advice": summary.advice(plan, 0),
+        "yafsdp": _yafsdp_costs(result, choice, config.mesh.replicas),
+        "ddp": ddp | {"fits": ddp["peak"] * HEADROOM <= budget},
+    }
+
+
+def _yafsdp_costs(result: DryRunResult, choice: MemoryPlan, replicas: int) -> dict[str, int]:
+    plan, profile = result.plan, result.profile
+    memory, peak = costs.memory(plan, choice.kept), profile.peak(choice.recomputed, choice.kept)
+    activations = max(profile.passes[choice.recomputed], profile.update)
+    unread = costs.unread_in_backward(result.layers)
+    return {
+        "weights": memory.weights,
+        "gradients": memory.gradients,
+        "optimizer_state": result.optimizer_bytes,
+        # The remainder is the all-gather buffers, the reduce-scatter buffers and the module's own buffers.
+        "buffers": peak - memory.weights - memory.gradients - result.optimizer_bytes - activations,
+        "activations": activations,
+        "peak": peak,
+        "traffic": costs.traffic(plan, choice.kept, replicas=replicas, unread=unread).total,
+    }
+
+
+def _ddp_costs(result: DryRunResult, ranks: int) -> dict[str, int]:
+    """Estimate DDP's costs with `gradient_as_bucket_view=True`, no activation checkpointing and a ring all-reduce."""
+    plan, profile = result.plan, result.profile
+    sizes = {flat: sum(slot.span.numel for slot in flat.slots) for flat in plan.flats()}
+    gradients = sum(size * flat.dtype.itemsize for flat, size in sizes.items() if flat.trainable)
+    # Autocast saves its low-precision copies of the weights for backward.
+    copies = sum(size * flat.gather_dtype.itemsize for flat, size in sizes.items() if flat.gather_dtype != flat.dtype)
+    memory = {
+        "weights": sum(size * flat.dtype.itemsize for flat, size in sizes.items()),
+        "gradients": gradients,
+        "optimizer_state": result.optimizer_bytes * plan.shard_size,
+        "buffers": 0,
+        "activations": max(profile.passes[0] + copies, profile.update * plan.shard_size),
+    }
+    return memory | {"peak": sum(memory.values()), "traffic": 2 * (ranks - 1) * gradients // ranks}
+
+
+def _strategy_options(config: DryRunConfig, choice: MemoryPlan, units: int, budget: int) -> dict[str, Any]:
+    """Return the arguments of YaFSDPStrategy that give this memory plan, using fixed options where they suffice."""
+    options: dict[str, Any] = {"layers": list(config.layers)} if config.layers else {}
+    if config.mesh.replicas > 1:
+        options["shard_size"] = config.mesh.shard_size
+    if 0 < choice.kept < units:  # Only `memory_budget` can reshard some units after forward and not others.
+        return options | {"memory_budget": _format_exact_size(budget)}
+    if choice.recomputed:
+        options["activation_checkpointing"] = choice.recomputed
+    if choice.kept == units:
+        options["zero_stage"] = 2
+    return options
+
+
+def _format_exact_size(size: int) -> str | int:
+    """Write the size with a unit if that needs no rounding."""
+    units = (("GiB", 1 << 30), ("GB", 10**9), ("MiB", 1 << 20), ("MB", 10**6))
+    return next((f"{size // factor}{unit}" for unit, factor in units if size % factor == 0), size)
+
+
+def format_report(report: dict[str, Any]) -> str:
+    """Return the table of costs per rank, followed by the recommended options and any advice."""
+    sequences, length = report["batch_shape"]
+    rows = [("per rank", "YaFSDP", "DDP")]
+    for key, size in report["yafsdp"].items():
+        label = "sent per step" if key == "traffic" else key.replace("_", " ")
+        rows.append((label, format_size(size), format_size(report["ddp"][key])))
+    rows.append(("fits", "yes" if report["fits"] else "no", "yes" if report["ddp"]["fits"] else "no"))
+    paragraphs = [
+        f"{report['parameters']:,} parameters, {report['layers']} layers, {report['precision']}\n"
+        f"{report['ranks']} ranks of {format_size(report['memory'])}, each with {sequences} x {length} tokens",
+        "\n".join(f"{label:16}{yafsdp:>12}{ddp:>12}" for label, yafsdp, ddp in rows),
+        _recommendation(report) + (f"\n{report['advice']}" if report["advice"] else ""),
+    ]
+    return "\n\n".join(paragraphs)
+
+
+def _recommendation(report: dict[str, Any]) -> str:
+    minimum = f"With every layer recomputed it needs {format_size(report['least_memory'])} per rank."
+    if not report["fits"]:
+        return f"It does not fit. {minimum}\nTry more ranks, a larger shard size, fewer tokens or bf16-true."
+    arguments = ", ".join(f"{name}={value!r}" for name, value in report["options"].items()).replace("'", '"')
+    return (
+        f"It fits, with {report['recomputed_layers']} of {report['layers']} layers recomputed and "
+        f"{report['kept_units']} of {report['units']} units not resharded after forward:\n"
+        f"    YaFSDPStrategy({arguments})\n{minimum}"
+    )

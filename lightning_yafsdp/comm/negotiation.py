@@ -1,0 +1,112 @@
+"""The small exchange between hosts in which all ranks agree on their next collectives.
+
+Note [Negotiation]
+Under DDP, ranks may do different things: skip layers, evaluate different numbers of batches, or read a weight on rank 0
+alone. With sharded weights each of those needs the other ranks. So no rank issues a collective on its own. It makes a
+*request*, and the ranks *negotiate*: all learn which request is the most urgent, and all carry that one out. A rank
+whose own request lost negotiates again. A rank that has nothing left to do makes one of the least urgent requests, and
+so it *serves* the other ranks until they are done too. Merging requests is idempotent, so a negotiation takes
+ceil(log2 N) rounds of messages.
+"""
+
+import pickle
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+
+class RequestKind(IntEnum):
+    """What a rank can request, the most urgent first."""
+
+    BACKWARD_FAILED = 0  # Its backward pass raised half-way, which is harmless only if that happened on all ranks.
+    REMOTE_OP = 1  # An operation that every rank can run at once, such as gathering one parameter.
+    FORWARD = 2  # The schedule of a forward pass.
+    TEMPORARY_OP = 3  # A collective on a temporary tensor. If the rank is alone, it can use remote operations instead.
+    BACKWARD = 4  # After FORWARD, so that no gradient arrives at a rank that has yet to call zero_grad.
+    FINALIZE_BACKWARD = 5
+    STEP_END = 6  # The rank may go on when no rank has work left in its step.
+    LOOP_END = 7  # The rank may go on when no rank has steps left: after a loop, or before a subgroup's collective.
+    BARRIER = 8  # Something that all ranks must do together. Ranks that arrive with different labels raise.
+
+
+class Request(NamedTuple):
+    """What one rank asks the others to do."""
+
+    kind: int
+    priority: int  # Among requests of one kind, the lowest number wins.
+    label: str  # What the rank is doing, for error messages. Requests with different labels are different requests.
+    rank: int = 0
+    payload: Any = None
+
+    def matches(self, other: "Request") -> bool:
+        return self[:3] == other[:3]
+
+
+class NegotiationState(NamedTuple):
+    """What a rank knows of all ranks' requests. It starts with its own, and merges in those of the others."""
+
+    winner: Request  # the most urgent request, from the lowest rank that made it
+    least_urgent: Request
+    used_mask: int = 0  # a bit for each parameter that has a gradient on some rank
+    maxima: tuple[int, ...] = ()  # the elementwise maximum of the numbers that the ranks sent along
+    signals: int = 0  # a bit for each OS signal, such as SIGTERM, that has reached some rank
+
+    @property
+    def unanimous(self) -> bool:
+        return self.winner.matches(self.least_urgent)
+
+    def merge(self, other: "NegotiationState") -> "NegotiationState":
+        short, long = sorted((self.maxima, other.maxima), key=len)
+        return NegotiationState(
+            min(self.winner, other.winner, key=lambda request: request[:4]),
+            max(self.least_urgent, other.least_urgent, key=lambda request: request[:4]),
+            self.used_mask | other.used_mask,
+            (*map(max, short, long), *long[len(short) :]),
+            self.signals | other.signals,
+        )
+
+
+class Negotiator:
+    """Exchanges requests over gloo. In round k, each rank sends all that it knows to the rank that is 2**k after it."""
+
+    FRAME = 4096  # Receivers post this many bytes. The rare longer message sends its rest separately.
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = group
+        rank, size = group.rank(), group.size()
+        distances = [1 << power for power in range((size - 1).bit_length())]
+        self._rounds = [((rank + distance) % size, (rank - distance) % size) for distance in distances]
+        self._outbox, self._inbox = bytearray(self.FRAME), bytearray(self.FRAME)
+        self._outgoing, self._incoming = _tensor_over(self._outbox), _tensor_over(self._inbox)
+
+    def negotiate(self, own: NegotiationState) -> NegotiationState:
+        """Return the merged states of all ranks."""
+        for target, source in self._rounds:
+            plain = (tuple(own.winner), own.least_urgent[:4], *own[2:])  # Only the winner's payload is needed.
+            winner, least_urgent, *rest = pickle.loads(self._exchange(pickle.dumps(plain), target, source))
+            own = own.merge(NegotiationState(Request(*winner), Request(*least_urgent), *rest))
+        return own
+
+    def _exchange(self, message: bytes, target: int, source: int) -> bytearray:
+        framed = len(message).to_bytes(8, "little") + message
+        self._outbox[: min(len(framed), self.FRAME)] = framed[: self.FRAME]
+        receiving = self._group.recv([self._incoming], source, 0)
+        sending = [self._group.send([self._outgoing], target, 0)]
+        if len(framed) > self.FRAME:
+            sending.append(self._group.send([_tensor_over(bytearray(framed[self.FRAME :]))], target, 1))
+        receiving.wait()
+        end = 8 + int.from_bytes(self._inbox[:8], "little")
+        received = self._inbox[8:end]
+        if end > self.FRAME:
+            rest = bytearray(end - self.FRAME)
+            self._group.recv([_tensor_over(rest)], source, 1).wait()
+            received += rest
+        for work in sending:
+            work.wait()
+        return received
+
+
+def _tensor_over(memory: bytearray) -> torch.Tensor:
+    return torch.frombuffer(memory, dtype=torch.uint8)

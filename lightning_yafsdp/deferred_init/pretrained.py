@@ -1,0 +1,96 @@
+"""Load safetensors weights into a module, by recording reads from the files. See Note [Deferred init]."""
+
+import os
+import warnings
+from collections.abc import Collection
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from lightning_yafsdp.deferred_init.graph import InitGraph, pause_recording
+from lightning_yafsdp.deferred_init.module_tensors import format_names, group_ties
+from lightning_yafsdp.deferred_init.safetensors_reader import FileTensor, stored_tensors
+from lightning_yafsdp.deferred_init.tensor import DeferredTensor, replace_in_place
+
+
+def load_pretrained(module: nn.Module, path: str | os.PathLike[str], *, strict: bool = True) -> None:
+    """Load safetensors weights into a module, without a full copy on any rank.
+
+    For a module built under `trainer.init_module(empty_init=True)` or on the meta device, only the files' headers are
+    read now, and each rank reads its own shards when the run starts. Tensors that have memory are loaded at once, so
+    the same code works under any strategy. Values are converted to the module's dtypes.
+
+    Args:
+        module: The module whose `state_dict` keys the files use. It may be wrapped or edited afterwards.
+        path: A `.safetensors` file, a `.safetensors.index.json` file, or a folder that holds one of those.
+        strict: Whether a key that the files lack is an error. If not, that tensor keeps its own initial value.
+    """
+    files = stored_tensors(Path(path).expanduser())
+    state = {key: value for key, value in module.state_dict(keep_vars=True).items() if isinstance(value, torch.Tensor)}
+    stored = _match_key_prefix(files, state, getattr(module, "base_model_prefix", ""))
+    matches, missing = [], []
+    for keys, tensor in group_ties(state):
+        if key := next((key for key in keys if key in stored), None):
+            matches.append((key, tensor, stored[key]))
+        else:
+            missing.append(keys[0])
+    unused = [key for key in stored if key not in state]
+    if missing and (strict or not matches):
+        raise ValueError(
+            f"{path} lacks {format_names(missing)}. "
+            + (f"It holds these, which the module lacks: {format_names(unused)}. " if unused else "")
+            + "Call load_pretrained on the submodule that the files describe, before wrapping it. "
+            "To let new layers keep their initial values, pass strict=False. If transformers renames this model's "
+            "weights as it loads them, save them once with save_pretrained(folder, save_original_format=False)."
+        )
+    _check_shapes_and_dtypes(path, matches)
+    if missing:
+        warnings.warn(f"{path} lacks these, which keep their initial values: {format_names(missing)}.", stacklevel=2)
+    if unused:
+        warnings.warn(f"{type(module).__name__} does not use these in {path}: {format_names(unused)}.", stacklevel=2)
+    for _, tensor, source in matches:
+        _load(tensor, source)
+
+
+def _match_key_prefix(files: dict[str, FileTensor], keys: Collection[str], base: str) -> dict[str, FileTensor]:
+    """Add or remove the base model's prefix if more keys then match.
+
+    transformers saves the base model's weights under that prefix only if the model has a head.
+    """
+    candidates = [files]
+    if base:
+        candidates.append({f"{base}.{key}": stored for key, stored in files.items()})
+        candidates.append({key.removeprefix(f"{base}."): stored for key, stored in files.items()})
+    return max(candidates, key=lambda candidate: sum(key in candidate for key in keys))
+
+
+def _check_shapes_and_dtypes(path: object, matches: list[tuple[str, torch.Tensor, FileTensor]]) -> None:
+    mismatched = [
+        f"{key} is {stored.shape} there and {tuple(tensor.shape)} here"
+        for key, tensor, stored in matches
+        if stored.shape != tensor.shape
+    ]
+    if mismatched:
+        raise ValueError(
+            f"{path} holds another model: {format_names(mismatched)}. "
+            "Build the module with the sizes in the files, and resize it after load_pretrained."
+        )
+    quantized = [
+        key
+        for key, tensor, stored in matches
+        if tensor.is_floating_point() and stored.dtype.itemsize == 1 < tensor.itemsize
+    ]
+    if quantized:
+        raise ValueError(f"{path} holds quantized values for {format_names(quantized)}. Load an unquantized copy.")
+
+
+def _load(tensor: torch.Tensor, stored: FileTensor) -> None:
+    if tensor.is_meta:
+        graph = InitGraph.from_file(stored, tensor.dtype)
+        replace_in_place(tensor, DeferredTensor.from_graph(graph, torch.device("cpu")))
+    elif isinstance(tensor, DeferredTensor) and tensor.init_graph():
+        tensor.assign(InitGraph.from_file(stored, tensor.dtype))
+    else:
+        with pause_recording(), torch.no_grad():
+            tensor.copy_(stored.read_all())

@@ -1,0 +1,118 @@
+"""Forwards for `nn.Linear` and `nn.Embedding` whose backward computes the weight's gradient straight into the buffer.
+
+That saves allocating the gradient and copying it.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.autograd import forward_ad
+
+from lightning_yafsdp import _torch_compat as compat
+from lightning_yafsdp.engine.backward import BackwardHooks
+from lightning_yafsdp.engine.state import ParamState
+from lightning_yafsdp.plan.layout import is_stock
+
+# For a weight with fewer elements, a Python autograd Function costs more than it saves.
+MIN_NUMEL = 1 << 16
+
+
+def pays_off(param: ParamState) -> bool:
+    return param.slot.span.numel >= MIN_NUMEL and param.flat.plan.dtype in (torch.float32, torch.float64)
+
+
+def forward_for(module: nn.Module, param: ParamState, backward: BackwardHooks) -> Callable[..., torch.Tensor] | None:
+    """Return the forward for a module and its weight, if there is one."""
+    if not pays_off(param):
+        return None
+    if isinstance(module, nn.Linear):
+        return partial(_linear, module, param, backward)
+    # On CUDA, `index_add_` sums in an order that changes from run to run, and torch's own backward does not.
+    if isinstance(module, nn.Embedding) and param.flat.shard.device.type == "cpu":
+        is_plain = module.max_norm is None and not module.scale_grad_by_freq and not module.sparse
+        return partial(_embedding, module, param, backward) if is_plain else None
+    return None
+
+
+def _linear(module: nn.Linear, param: ParamState, backward: BackwardHooks, input: torch.Tensor) -> torch.Tensor:
+    weight = module.weight
+    if F.linear is compat.stock_linear and _applies(weight, param, input):
+        return _DirectLinear.apply(input, weight, module.bias, param, backward)
+    return F.linear(input, weight, module.bias)
+
+
+def _embedding(module: nn.Embedding, param: ParamState, backward: BackwardHooks, input: torch.Tensor) -> torch.Tensor:
+    if is_stock(F.embedding) and _applies(module.weight, param, input):
+        return _DirectEmbedding.apply(input, module.weight, module.padding_idx, param, backward)
+    return nn.Embedding.forward(module, input)
+
+
+def _applies(weight: torch.Tensor, param: ParamState, x: torch.Tensor) -> bool:
+    return (
+        # The layer may have put in a tensor of its own, as `torch.func.functional_call` does.
+        getattr(weight, "sharded_param", None) is param.sharded
+        and weight.requires_grad
+        and type(x) is torch.Tensor
+        and not torch.overrides.has_torch_function_unary(x)  # A mode may give the function another meaning.
+        and x.layout == torch.strided
+        and not x.is_nested
+        and not torch.is_autocast_enabled(x.device.type)
+        and not compat.in_function_transform()
+        and forward_ad.unpack_dual(x).tangent is None
+        # A checkpoint inside the layer runs the module again after the call, and torch's forward saves other tensors.
+        and compat.PassingPackHook.is_innermost()
+    )
+
+
+def _may_write_to_buffer(ctx: Any) -> bool:
+    param = ctx.param
+    return not torch.is_grad_enabled() and ctx.hooks.may_bypass_autograd(param) and param.sharded.requires_grad
+
+
+class _DirectLinear(torch.autograd.Function):
+    """`F.linear`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: Any, bias: Any, param: ParamState, hooks: BackwardHooks) -> Any:
+        ctx.save_for_backward(x, weight if x.requires_grad else None)
+        ctx.param, ctx.hooks = param, hooks
+        # With a bias, linear returns a view, which autograd would not let the caller change in place.
+        return F.linear(x, weight, bias).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        x, weight = ctx.saved_tensors
+        rows, x = grad.reshape(-1, grad.shape[-1]), x.reshape(-1, x.shape[-1])
+        grad_x = None if weight is None else rows.mm(weight).view(*grad.shape[:-1], x.shape[-1])
+        grad_bias = rows.sum(0) if ctx.needs_input_grad[2] else None
+        del weight  # An all-gather that starts below must find its buffer free.
+        if not _may_write_to_buffer(ctx):
+            return grad_x, rows.t().mm(x), grad_bias, None, None
+        destination, add = ctx.hooks.acquire_grad_buffer(ctx.param)
+        destination.addmm_(rows.t(), x) if add else torch.mm(rows.t(), x, out=destination)
+        return grad_x, None, grad_bias, None, None
+
+
+class _DirectEmbedding(torch.autograd.Function):
+    """`F.embedding`."""
+
+    @staticmethod
+    def forward(ctx: Any, ids: torch.Tensor, weight: Any, padding: Any, param: ParamState, hooks: BackwardHooks) -> Any:
+        ctx.save_for_backward(ids)
+        ctx.padding, ctx.param, ctx.hooks = padding, param, hooks
+        return F.embedding(ids, weight).detach()  # not a view, so that the caller may change it in place
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        ids, rows = ctx.saved_tensors[0].reshape(-1), grad.reshape(-1, grad.shape[-1])
+        if ctx.padding is not None:
+            rows = rows.masked_fill((ids == ctx.padding)[:, None], 0)
+        if not _may_write_to_buffer(ctx):
+            return None, rows.new_zeros(ctx.param.slot.shape).index_add(0, ids, rows), None, None, None
+        destination, add = ctx.hooks.acquire_grad_buffer(ctx.param)
+        (destination if add else destination.zero_()).index_add_(0, ids, rows)
+        return None, None, None, None, None

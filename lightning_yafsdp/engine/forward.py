@@ -1,0 +1,309 @@
+"""A layer's call: unshard its unit, bind the full parameters to its modules, run it, and unbind them.
+
+Autograd must not keep the weights, because their buffer will hold another layer before backward. So during the call,
+`SavedTensorHooks` replaces each saved view of a weight with a placeholder. Unpacking that unshards the unit again, so
+backward needs no hook on the layer's outputs.
+
+Forward hooks would not enclose the user's own hooks, nor allow recomputation. So `CallWrapper` in _torch_compat.py
+takes over the module's whole call, in the same way as `Module.compile` does.
+"""
+
+import weakref
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from lightning_yafsdp import _torch_compat as compat
+from lightning_yafsdp.comm.context import CommContext
+from lightning_yafsdp.engine import direct_grad, validation
+from lightning_yafsdp.engine.activation_checkpoint import Observer, RecomputePolicy, call_with_recompute
+from lightning_yafsdp.engine.backward import BackwardHooks, PostBackwardFunction, current_phase
+from lightning_yafsdp.engine.mixed_precision import LowPrecisionGathers
+from lightning_yafsdp.engine.scheduler import Phase, Scheduler
+from lightning_yafsdp.engine.state import ParamState, ShardedModelState
+from lightning_yafsdp.engine.unsharded_param import UnshardedParam
+from lightning_yafsdp.engine.weight_buffers import ParamView, WeightBuffers
+from lightning_yafsdp.plan.layers import Layer
+from lightning_yafsdp.plan.layout import AUTOCAST_MODULES, runs_stock_forward
+
+# For each parameter, the places where modules hold it: a module's table of parameters, and the key in it.
+Registrations = dict[ParamState, list[tuple[dict[str, Any], str]]]
+
+
+class LayerRunner:
+    """Runs each call of one layer, including the user's forward hooks, with full parameters."""
+
+    def __init__(
+        self,
+        layer: Layer,
+        state: ShardedModelState,
+        weights: WeightBuffers,
+        scheduler: Scheduler,
+        backward: BackwardHooks,
+        precision: LowPrecisionGathers | None,
+        comm: CommContext,
+        *,
+        recompute: RecomputePolicy | None,
+    ) -> None:
+        self._layer, self._weights, self._scheduler, self._backward = layer, weights, scheduler, backward
+        self._precision, self._comm, self._recompute = precision, comm, recompute
+        # The graph holds this. A method would make a cycle through the layer, which the garbage collector cannot see.
+        self._unshard_param = partial(_unshard_param, backward, scheduler, weights)
+        self._modules = layer.own_modules()
+        self._registrations: Registrations = {}
+        self._overridable: list[tuple[nn.Module, ParamState]] = []  # See `_override_forwards`.
+        for module in self._modules:
+            table = compat.parameter_table(module)
+            for key, tensor in table.items():
+                if param := state.by_tensor.get(tensor):
+                    self._registrations.setdefault(param, []).append((table, key))
+                    is_weight = key == "weight" and isinstance(module, (*AUTOCAST_MODULES, nn.Embedding))
+                    if is_weight and (param.flat.is_low_precision or direct_grad.pays_off(param)):
+                        self._overridable.append((module, param))
+        # Usually two: the root unit, for biases and norm weights, and then the layer's own.
+        self._units = sorted({param.flat.unit for param in self._registrations}, key=lambda unit: unit.index)
+        self._recurrent = [module for module in self._modules if isinstance(module, nn.RNNBase)]
+        # Layers of one kind have the same class, and the same parameter names within it.
+        names = tuple(param.name.removeprefix(layer.name) for param in self._registrations)
+        self._kind: Any = type(compat.uncompiled(layer.module)), names
+        self._has_compiled_part = not layer.contains_layers and compat.has_compiled_part(layer.module)
+        self.wrapper = compat.CallWrapper(layer.module, self._on_call)
+
+    def _on_call(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.jit.is_tracing() or torch.compiler.is_exporting():
+            raise validation.traced_error(self._layer.name)
+        if compat.in_function_transform():  # The sharded parameters work there, on the slow path.
+            return self.wrapper.eager(*args, **kwargs)
+        forward = partial(self._forward, compat.current_compiler())
+        if self._recompute is not None and torch.is_grad_enabled() and self._recompute.applies((args, kwargs)):
+            forward = partial(call_with_recompute, forward, self._modules, self._comm)
+        return compat.call_under(None, forward, (args, kwargs), {})  # The engine's own code is never compiled.
+
+    def _forward(self, compiler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """All-gather, bind, run and unbind. A recomputation in backward comes here too."""
+        self._backward.track_backward_pass()
+        phase = current_phase()
+
+        # Wait for this layer's all-gather, and start those of the next layers.
+        for unit in self._units:
+            self._scheduler.unshard(unit, phase)
+        for unit in self._units[:-1]:  # Another rank's schedule may have gathered it again in the meantime.
+            self._weights.wait_for_all_gather(unit)
+
+        # Run the module on views of the buffer.
+        binding = ParamBinding(self._registrations, self._weights, self._backward)
+        try:
+            result = self._bind_and_run(binding, compiler, args, kwargs)
+        finally:
+            views = binding.unbind()
+            for module in self._recurrent:
+                compat.refresh_flat_weights(module)
+
+        # The buffer is now free for another layer, unless the module has kept a view of it.
+        if phase is Phase.FORWARD:
+            self._weights.check_for_escaped(views)
+        return result
+
+    def _bind_and_run(self, binding: "ParamBinding", compiler: Any, args: Any, kwargs: Any) -> Any:
+        is_compiled = compiler is not None or self.wrapper.compiled is not None or self._has_compiled_part
+        probe = None  # See Note [Low-precision all-gathers].
+        if self._precision is not None:
+            probe = self._precision.begin_call(self._layer.module, self._kind, binding.params, is_compiled=is_compiled)
+        if is_compiled and probe is None:
+            binding.bind(binding.params, torch.Tensor)
+        else:  # A weight that is gathered in low precision stays unbound. Only an overridden `forward` gets it.
+            binding.bind([param for param in binding.params if not param.flat.is_low_precision], UnshardedParam)
+            self._override_forwards(binding)
+        observe = None if self._recompute is None else self._recompute.observer()
+        saved = SavedTensorHooks(binding.views, self._unshard_param, observe)
+        with probe or nullcontext(), torch.autograd.graph.saved_tensors_hooks(saved, saved.unpack):
+            call = self.wrapper.compiled or self.wrapper.eager
+            return compat.call_under(None if probe else compiler, call, args, kwargs)
+
+    def _override_forwards(self, binding: "ParamBinding") -> None:
+        """Give torch's own Linear, Conv and Embedding modules a forward that uses a low-precision weight, or one that
+        computes the weight's gradient straight into the buffer."""
+        for module, param in self._overridable:
+            if param.flat.is_low_precision:
+                forward: Any = partial(self._low_precision_forward, binding, module, param)
+            else:
+                forward = direct_grad.forward_for(module, param, self._backward)
+            if forward is not None and param in binding.params and runs_stock_forward(module):
+                binding.overrides.append(ForwardOverride(module, forward))
+
+    def _low_precision_forward(self, binding: "ParamBinding", module: Any, param: ParamState, input: Any) -> Any:
+        assert self._precision is not None
+        weight = module.weight
+        applies = weight is param.sharded and param.flat.is_low_precision and self._precision.applies(param.flat)
+        if applies and not compat.in_function_transform():
+            # Each use gets an autograd node of its own, so that the gradients of several uses are summed in fp32.
+            (weight,) = binding.make_tensors([self._unshard_param(param)], torch.Tensor)
+        return (compat.conv_forward_of(module) or F.linear)(input, weight, module.bias)
+
+
+class ParamBinding:
+    """For one call, replaces the sharded parameters in a layer's modules with full tensors that view the buffer."""
+
+    def __init__(self, registrations: Registrations, weights: WeightBuffers, backward: BackwardHooks) -> None:
+        self._registrations, self._weights, self._backward = registrations, weights, backward
+        # An enclosing call may have bound some already, and `torch.func.functional_call` puts in tensors of its own.
+        self.params = [param for param, ((table, key), *_) in registrations.items() if table.get(key) is param.sharded]
+        self.views: dict[int, ParamView] = {}  # by storage
+        self.overrides: list[ForwardOverride] = []
+        self._bound: list[tuple[ParamView, torch.Tensor]] = []
+        for param in self.params:
+            param.active_calls += 1
+
+    def bind(self, params: list[ParamState], cls: type) -> None:
+        views = [self._weights.view_of(param) for param in params]
+        for view, tensor in zip(views, self.make_tensors(views, cls), strict=True):
+            self._bound.append((view, tensor))
+            view.param.bound_memory = view.tensor
+            for table, key in self._registrations[view.param]:
+                if table.get(key) is view.param.sharded:
+                    table[key] = tensor
+
+    def make_tensors(self, views: list[ParamView], cls: type) -> list[torch.Tensor]:
+        """Return a new tensor on each view, whose gradient goes to the view's parameter."""
+        tensors = [view.new_tensor(cls) for view in views]
+        nodes: dict[ParamState | None, tuple[list[ParamState], list[torch.Tensor]]] = {}
+        for view, tensor in zip(views, tensors, strict=True):
+            param = view.param
+            self.views[view.storage_id] = view
+            if param.sharded.requires_grad:
+                # A user's hook must not fire if the call leaves its parameter unused, so that one gets its own node.
+                node = nodes.setdefault(param if compat.gradient_hooks(param.sharded) else None, ([], []))
+                node[0].append(param)
+                node[1].append(tensor)
+        if nodes and not torch.is_inference_mode_enabled():
+            with torch.enable_grad():  # Even under no_grad, because the layer may enable gradients itself.
+                for params, unsharded in nodes.values():
+                    PostBackwardFunction.apply(self._backward, params, unsharded, *[param.sharded for param in params])
+        return tensors
+
+    def unbind(self) -> list[ParamView]:
+        """Put the sharded parameters back, and copy what the call wrote to their shards. Return the views it used."""
+        while self.overrides:
+            self.overrides.pop().remove()
+        for param in self.params:
+            param.active_calls -= 1
+            param.bound_memory = None
+        for view, tensor in self._bound:
+            for table, key in self._registrations[view.param]:
+                if table.get(key) is tensor:
+                    table[key] = view.param.sharded
+            if compat.storage_id(tensor) != view.storage_id:  # The module assigned to `.data`.
+                view.param.data_assignments += 1
+                view.overwrite(tensor.detach())
+            view.write_back(force=type(tensor) is UnshardedParam and bool(tensor.aliases))
+        # The graph holds `self.views` through its saved-tensor hooks, and must not keep the buffers alive.
+        views = list(self.views.values())
+        self.views.clear()
+        self._bound.clear()
+        return views
+
+
+class ForwardOverride:
+    """Replaces a module's `forward` for one call of its layer. If the model keeps, wraps or copies it, it behaves like
+    the module's own `forward` after that call."""
+
+    __slots__ = ("_forward", "_module")
+
+    def __init__(self, module: nn.Module, forward: Callable[..., Any]) -> None:
+        self._module = module
+        self._forward: Callable[..., Any] | None = forward
+        vars(module)["forward"] = self
+
+    def __call__(self, input: Any) -> Any:
+        return type(self._module).forward(self._module, input) if self._forward is None else self._forward(input)
+
+    def __reduce__(self) -> Any:
+        return partial, (type(self._module).forward, self._module)
+
+    def remove(self) -> None:
+        self._forward = None
+        if vars(self._module).get("forward") is self:
+            del vars(self._module)["forward"]
+
+
+class _SavedParam(NamedTuple):
+    """The placeholder that autograd saves for a view of a parameter."""
+
+    param: ParamState
+    version: int
+    identity: tuple[object, int]
+    dtype: torch.dtype
+    size: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+
+
+class SavedTensorHooks(compat.PassingPackHook):
+    """The saved-tensor hooks of one call. Activations go on to the enclosing hooks, such as the user's offloading."""
+
+    def __init__(
+        self, views: dict[int, ParamView], unshard: Callable[[ParamState], ParamView], observe: Observer | None
+    ) -> None:
+        super().__init__()
+        self._views, self._unshard, self._observe = views, unshard, observe
+
+    def __call__(self, tensor: torch.Tensor) -> Any:
+        try:
+            view = self._views.get(compat.storage_id(tensor))
+        except RuntimeError:  # Sparse tensors have no storage.
+            view = None
+        # Any other view of the buffer is saved as it is, and so keeps its memory: Note [Reusing the weight buffers].
+        if view is not None and tensor.dtype == view.tensor.dtype and not (tensor.is_conj() or tensor.is_neg()):
+            param, layout = view.param, (tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+            return _SavedParam(param, compat.version(param.sharded), _data_identity(param), tensor.dtype, *layout)
+        if self._observe is not None:
+            self._observe(tensor)
+        if self.enclosing is not None:
+            return self.enclosing[0](tensor)
+        return tensor.detach(), compat.version(tensor)
+
+    def unpack(self, packed: Any) -> torch.Tensor:
+        if type(packed) is _SavedParam:
+            return self._unpack_param(packed)
+        if self.enclosing is not None:
+            return self.enclosing[1](packed)
+        tensor, version = packed
+        if compat.version(tensor) != version:  # Autograd leaves this check to whoever installs hooks.
+            raise _modified_error(f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)}")
+        return tensor
+
+    def _unpack_param(self, saved: _SavedParam) -> torch.Tensor:
+        if compat.version(saved.param.sharded) != saved.version:
+            raise _modified_error(saved.param.name)
+        full = self._unshard(saved.param).tensor
+        if _data_identity(saved.param) != saved.identity:
+            raise RuntimeError(
+                f"{saved.param.name}.data was replaced between the forward and the backward pass, and the old values "
+                "are gone. Replace it after backward."
+            )
+        # Under create_graph a new graph saves the result, without these hooks, so it gets a copy.
+        if full.dtype != saved.dtype or torch.is_grad_enabled():
+            full = full.to(saved.dtype, copy=True)
+        return full.as_strided(saved.size, saved.stride, saved.offset)
+
+
+def _unshard_param(hooks: BackwardHooks, scheduler: Scheduler, weights: WeightBuffers, param: ParamState) -> ParamView:
+    hooks.track_backward_pass()
+    scheduler.unshard(param.flat.unit, current_phase())
+    return weights.view_of(param)
+
+
+def _data_identity(param: ParamState) -> tuple[object, int]:
+    """A value that changes whenever the parameter's `.data` is assigned, outside a call or inside."""
+    return weakref.ref(param.sharded.local_shard), param.data_assignments
+
+
+def _modified_error(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"one of the variables needed for gradient computation has been modified by an inplace operation: {what}"
+    )

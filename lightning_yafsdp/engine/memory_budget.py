@@ -1,0 +1,247 @@
+"""Fit a run into `memory_budget`: measure a step with everything recomputed, then use the spare memory for speed.
+
+The plan does not change the results, so a measured step is an ordinary one. It is repeated whenever a batch is
+larger than those measured before it, or the model's memory use has changed, as when weights are unfrozen.
+"""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from lightning_yafsdp._torch_compat import tree_leaves
+from lightning_yafsdp.engine import memory_tracker
+from lightning_yafsdp.engine.activation_checkpoint import Observer, RecomputePolicy
+from lightning_yafsdp.engine.grad_buffers import GradBuffers
+from lightning_yafsdp.engine.memory_tracker import AllocatorTracker, OperatorTracker, Timeline
+from lightning_yafsdp.engine.optimizer import ElementwiseAdapter
+from lightning_yafsdp.engine.scheduler import Scheduler
+from lightning_yafsdp.engine.state import ShardedModelState
+from lightning_yafsdp.engine.weight_buffers import WeightBuffers
+from lightning_yafsdp.plan import costs
+from lightning_yafsdp.plan.budget import MemoryPlan, MemoryProfile, format_size
+from lightning_yafsdp.plan.layout import Plan
+from lightning_yafsdp.tensor import ShardedTensor
+
+Announce = Callable[[str], None]
+
+
+class MemoryBudget:
+    """Measures the memory of some batches, and chooses which layers to recompute and which units to keep gathered."""
+
+    def __init__(
+        self,
+        choose: Callable[[MemoryProfile], MemoryPlan],
+        layers: int,
+        module: torch.nn.Module,
+        state: ShardedModelState,
+        weights: WeightBuffers,
+        grads: GradBuffers,
+        scheduler: Scheduler,
+        device: torch.device,
+        announce: Announce,
+    ) -> None:
+        """`layers` is the number of stacked layers, which are those that can be recomputed."""
+        self._choose, self._first_plan, self._layers, self._module = choose, state.plan, layers, module
+        self._state, self._weights, self._grads, self._scheduler = state, weights, grads, scheduler
+        self._device, self._log = device, announce
+        self._lean = self.choice = MemoryPlan(recomputed=layers, kept=0)
+        self.profile: MemoryProfile | None = None  # the measurements that the choice rests on
+        self._announced: MemoryPlan | None = None
+        self._tracker: Any = OperatorTracker() if device.type == "cpu" else AllocatorTracker(device)
+        # The measurements hold for these batches, these inputs of the layers, and these counts.
+        self._sizes = _BatchSizes()
+        self._largest_inputs = [0] * layers
+        self._needs: tuple[int, ...] | None = None
+        # The largest peaks so far. See `MemoryProfile`.
+        self._passes, self._update = [0] * (layers + 1), 0
+        # These belong to the batch that is being measured.
+        self._timeline: Timeline | None = None
+        self._measuring = ExitStack()
+        self._level_without_state = self._sums_before = 0
+
+    def policy_for(self, layer: int) -> RecomputePolicy:
+        return RecomputePolicy(partial(self._recomputes, layer), partial(self._observer, layer))
+
+    def begin_batch(self, batch: Any) -> None:
+        if self._timeline is not None:  # LBFGS runs the step again.
+            return
+        size = _BatchSizes.of(batch)
+        is_new = self._needs != self._current_needs() or not self._sizes.covers(size)
+        if self._agree("sizing a batch", [is_new])[0]:
+            self._sizes.add(size, partial(self._agree, "comparing batch sizes"))
+            self._apply(self._lean)
+            self._start_measuring()
+
+    def begin_update(self) -> None:
+        if self._timeline is None:
+            return
+        self._passes = list(map(max, self._passes, self._above_lasting(self._timeline)))
+        if not self._state.progress.optimizer_steps and len(self._state.optimizers) == 1:
+            self._refuse_early(*self._state.optimizers)
+        self._tracker.reset_peak()
+
+    def end_update(self) -> None:
+        if self._timeline is not None:
+            self._update = max(self._update, self._above_lasting(self._timeline)[-1])
+
+    def end_batch(self) -> None:
+        if self._timeline is None:
+            return
+        self._passes = list(map(max, self._passes, self._above_lasting(self._timeline)))
+        self.close()
+        profile = self._agreed_profile(self._lasting(), self._update)
+        self._passes, self._update = list(profile.passes), profile.update
+        # The optimizer may not have shown its state yet, and a buffer may be about to grow.
+        incomplete = not (self._state.progress.optimizer_steps or self._optimizer_state())
+        incomplete |= bool(self._state.needs_full_precision)
+        # Fp32 sums that were allocated during this batch were missing from its peaks.
+        incomplete |= len(self._grads.fp32_sums()) > self._sums_before
+        incomplete_anywhere, *self._largest_inputs = self._agree(
+            "sizing the layers", [incomplete, *self._largest_inputs]
+        )
+        self._needs = None if incomplete_anywhere else self._current_needs()
+        if not incomplete_anywhere:
+            self._apply(self._choose(profile))
+            self.profile = profile
+            self._announce(profile)
+
+    def close(self) -> None:
+        self._measuring.close()
+        self._timeline = None
+
+    def current_plan(self) -> Plan:
+        """The plan with the dtypes that are gathered now. See Note [Low-precision all-gathers]."""
+        units = [
+            replace(unit.plan, flats=tuple(replace(flat.plan, gather_dtype=flat.gather_dtype) for flat in unit.flats))
+            for unit in self._state.units
+        ]
+        return replace(self._first_plan, units=tuple(units))
+
+    def state_bytes(self) -> int:
+        return sum(storage.nbytes() for storage in set(memory_tracker.storages(self._optimizer_state())))
+
+    def _late_bytes(self) -> int:
+        """Lasting memory that a measured batch may be the first to allocate."""
+        return self.state_bytes() + sum(total.nbytes for total in self._grads.fp32_sums())
+
+    def _start_measuring(self) -> None:
+        self._measuring.enter_context(self._tracker)
+        self._level_without_state = self._tracker.live - self._late_bytes()
+        self._sums_before = len(self._grads.fp32_sums())
+        self._timeline = Timeline(self._tracker, self._layers)
+        self._measuring.callback(self._timeline.close)
+
+    def _above_lasting(self, timeline: Timeline) -> list[int]:
+        level = self._level_without_state + self._late_bytes()
+        return [peak - level for peak in timeline.take_peaks()]
+
+    def _refuse_early(self, optimizer: torch.optim.Optimizer) -> None:
+        """If nothing fits, say so before the optimizer's state is allocated, for which there may be no room."""
+        if not ElementwiseAdapter.applies(optimizer):
+            return
+        lasting = self._lasting()
+        with suppress(ValueError):  # No such optimizer needs eight tensors per parameter. If that fits, we are done.
+            self._choose(self._agreed_profile(lasting + 8 * costs.memory(self._first_plan).gradients, 0))
+            return
+        has_state = bool(self._optimizer_state())
+        state, temporaries = (0, 0) if has_state else memory_tracker.predict_first_step(optimizer, self._device)
+        self._choose(self._agreed_profile(lasting + state, temporaries))
+
+    def _lasting(self) -> int:
+        """All that outlives a batch, except the weight buffers."""
+        if isinstance(self._tracker, AllocatorTracker):
+            return self._tracker.in_use_before + self._tracker.live - costs.weight_buffers(self.current_plan())[0]
+        # The tracker has seen whatever was allocated later, such as the gradients of weights that were unfrozen.
+        whole = [param for param in self._module.parameters() if not isinstance(param, ShardedTensor)]
+        self._tracker.count((self._optimizer_state(), self._grads.fp32_sums(), whole, list(self._module.buffers())))
+        memory = costs.memory(self._first_plan)
+        return memory.weights + memory.gradients + costs.gradient_buffers(self._first_plan) + self._tracker.live
+
+    def _agreed_profile(self, lasting: int, update: int) -> MemoryProfile:
+        lasting, update, *passes = self._agree("comparing memory figures", [lasting, update, *self._passes])
+        buffers = costs.weight_buffers(self.current_plan())
+        return MemoryProfile(lasting=lasting, passes=passes, update=update, weight_buffers=buffers)
+
+    def _apply(self, choice: MemoryPlan) -> None:
+        if choice.kept != self.choice.kept:
+            self._weights.keep_gathered(choice.kept)
+        self.choice = choice
+
+    def _announce(self, profile: MemoryProfile) -> None:
+        choice, before, self._announced = self.choice, self._announced, self.choice
+        if choice != before:
+            self._log(
+                f"YaFSDP: {choice.recomputed} of {self._layers} layers are recomputed and {choice.kept} of "
+                f"{len(profile.weight_buffers) - 1} units stay gathered, for a peak of about "
+                f"{format_size(profile.peak(choice.recomputed, choice.kept))} per rank"
+            )
+
+    def _observer(self, index: int) -> Observer | None:
+        return None if self._timeline is None else partial(self._timeline.note_saved, index)
+
+    def _recomputes(self, index: int, arguments: Any) -> bool:
+        size = sum(tensor.numel() for tensor in _tensors(arguments))
+        if self._timeline is not None:
+            self._largest_inputs[index] = max(self._largest_inputs[index], size)
+            self._timeline.ignore(arguments)
+        elif size > self._largest_inputs[index]:  # The batch did not show its size, as raw text doesn't.
+            self._needs = None
+            return True
+        return index < self.choice.recomputed
+
+    def _current_needs(self) -> tuple[int, ...]:
+        """Counts that change when memory does. All but the first two are known before it is allocated."""
+        optimizers = self._state.optimizers
+        return (
+            len(self._grads.fp32_sums()),
+            sum(len(optimizer.state) for optimizer in optimizers),
+            sum(len(group["params"]) for optimizer in optimizers for group in optimizer.param_groups),
+            sum(param.sharded.requires_grad for param in self._state.params),
+            sum(flat.is_low_precision for flat in self._state.flats),
+        )
+
+    def _optimizer_state(self) -> list[Any]:
+        return [entries for optimizer in self._state.optimizers for entries in optimizer.state.values() if entries]
+
+    def _agree(self, label: str, figures: Iterable[int]) -> tuple[int, ...]:
+        """The largest of each figure over all ranks."""
+        own = tuple(figures)
+        return self._scheduler.barrier(label, maxima=lambda: own).maxima
+
+
+class _BatchSizes:
+    """The batches that some rank has measured. Attention makes a few long sequences differ from many short ones, so a
+    size is two numbers: elements, and the longest dimension."""
+
+    def __init__(self) -> None:
+        self._measured: set[tuple[int, int]] = set()
+
+    @staticmethod
+    def of(batch: Any) -> tuple[int, int]:
+        tensors = _tensors(batch)
+        longest = max((length for t in tensors if not t.is_nested for length in t.shape[1:]), default=0)
+        return sum(tensor.numel() for tensor in tensors), longest
+
+    def covers(self, size: tuple[int, int]) -> bool:
+        return any(size[0] <= elements and size[1] <= longest for elements, longest in self._measured)
+
+    def add(self, size: tuple[int, int], agree: Callable[[list[int]], tuple[int, ...]]) -> None:
+        """This rank's batch, and of all ranks' the one with most elements and the longest one."""
+        elements, longest = size
+        fullest, lengthiest = (divmod(n, 1 << 64) for n in agree([elements << 64 | longest, longest << 64 | elements]))
+        self._measured |= {other for other in (size, fullest, lengthiest[::-1]) if not self.covers(other)}
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    """Also those in a tokenizer's mapping or a dataclass, which pytrees take for leaves."""
+    leaves = tree_leaves(tree)
+    inner = tree_leaves([vars(leaf) for leaf in leaves if _is_record(leaf)])
+    return [leaf for leaf in (*leaves, *inner) if isinstance(leaf, torch.Tensor)]
+
+
+def _is_record(value: Any) -> bool:
+    return hasattr(value, "__dict__") and not isinstance(value, torch.Tensor | torch.nn.Module | type)

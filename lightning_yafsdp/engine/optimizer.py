@@ -1,0 +1,259 @@
+"""The optimizer's step: wait for the other ranks, step on the local shards, and mark the gathered weights as stale.
+
+Any optimizer can step on ShardedTensors, at the cost of a Python dispatch for each operator. An *adapter* gives an
+optimizer of a known kind a faster way for the duration of one step.
+"""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import optim
+from torch.optim import Optimizer
+
+from lightning_yafsdp import _torch_compat as compat
+from lightning_yafsdp.comm.context import CommContext
+from lightning_yafsdp.comm.streams import Wait
+from lightning_yafsdp.engine import validation
+from lightning_yafsdp.engine.backward import BackwardHooks
+from lightning_yafsdp.engine.grad_buffers import GradBuffers
+from lightning_yafsdp.engine.scheduler import Scheduler
+from lightning_yafsdp.engine.state import ParamState, ShardedModelState
+from lightning_yafsdp.engine.weight_buffers import WeightBuffers
+from lightning_yafsdp.tensor import ShardedTensor
+from lightning_yafsdp.tensor.local_shard import Caller
+
+
+class OptimizerHooks:
+    """Hooks on the optimizers of one run. An *update* is the part of a step that follows its closure."""
+
+    def __init__(
+        self,
+        state: ShardedModelState,
+        weights: WeightBuffers,
+        grads: GradBuffers,
+        scheduler: Scheduler,
+        backward: BackwardHooks,
+        comm: CommContext,
+        on_begin_update: Callable[[], None],
+        on_end_update: Callable[[], None],
+    ) -> None:
+        self._state, self._weights, self._grads, self._scheduler = state, weights, grads, scheduler
+        self._backward, self._comm, self._on_begin, self._on_end = backward, comm, on_begin_update, on_end_update
+        # True from before an adapter replaces the optimizer's state until it is restored. No save is allowed then.
+        self.is_updating = False
+        self._handles: list[torch.utils.hooks.RemovableHandle] = []
+        self._caller_before: Caller | None = None  # It is set only while the optimizer may write to the shards.
+        self._adapter: OptimizerAdapter | None = None
+
+    def register(self, optimizer: Optimizer) -> None:
+        """Shard the optimizer's state and hook its step, unless that is done already. All ranks must call this."""
+        if any(optimizer is known for known in self._state.optimizers):
+            return
+        validation.check_optimizer(optimizer)
+        self._order_params_like_rank_zero(optimizer)
+        shard_state(optimizer)
+        self._state.optimizers.append(optimizer)
+        if compat.has_step_hooks(optimizer):  # Without hooks, its writes take the slow path like the user's own.
+            self._handles += [
+                optimizer.register_step_pre_hook(self._pre_step),
+                compat.run_first_after_step(optimizer, self._post_step),
+            ]
+
+    def _pre_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Lightning runs forward and backward inside the step, as its closure. The update begins after that."""
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        adapter = adapter_for(optimizer)
+        if not callable(closure) and adapter is None:  # An unknown optimizer may not call a closure that we add.
+            self._begin_update(optimizer, adapter)
+            return None
+
+        def run_closure(*closure_args: Any, **closure_kwargs: Any) -> Any:
+            self._end_update()  # LBFGS calls the closure several times in one step.
+            loss = None if closure is None else closure(*closure_args, **closure_kwargs)
+            self._begin_update(optimizer, adapter)
+            return loss
+
+        if len(args) > 1:
+            return (args[0], run_closure, *args[2:]), kwargs
+        return args, kwargs | {"closure": run_closure}
+
+    def _begin_update(self, optimizer: Optimizer, adapter: "type[OptimizerAdapter] | None") -> None:
+        if self._caller_before is not None:  # A subclass's step calls its base's.
+            return
+        self._backward.track_backward_pass()
+        tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+        params = list(filter(None, map(self._state.by_tensor.get, tensors)))
+        self._barrier_and_check_zero_grad(params)
+        self._weights.write_back_escaped()
+        self._grads.all_reduce_pending()
+        self._grads.note_optimizer_step(params)
+        self._comm.join(Wait.SHARD_SENT)
+        self.is_updating = True
+        self._on_begin()
+        if adapter is not None:  # Its writes bypass ShardedTensor, which would otherwise do what follows.
+            updated = [tensor for tensor in tensors if tensor.grad is not None]
+            self._adapter = adapter(optimizer)
+            if not optimizer.defaults.get("fused"):  # torch's fused kernels count no version.
+                torch.autograd.graph.increment_version(updated)
+            for param in filter(None, map(self._state.by_tensor.get, updated)):
+                self._weights.mark_stale(param.flat)
+        communicator = self._state.context.communicator
+        self._caller_before, communicator.caller = communicator.caller, Caller.UPDATE
+
+    def _post_step(self, *_: Any) -> None:
+        self._end_update()
+        self._state.progress.optimizer_steps += 1
+
+    def _end_update(self) -> None:
+        if self._adapter is not None:
+            self._adapter.restore()
+        self.is_updating = False
+        if self._caller_before is None:
+            return
+        self._state.context.communicator.caller, self._caller_before, self._adapter = self._caller_before, None, None
+        self._state.context.mark_written()
+        self._on_end()
+
+    def clean_up_step(self) -> None:
+        """Call this after a step in any case. If the step has raised, its post-hook has not run."""
+        self._state.progress.is_torn |= self._caller_before is not None
+        self._end_update()
+
+    def close(self) -> None:
+        self.clean_up_step()
+        for handle in self._handles:
+            handle.remove()
+
+    def _barrier_and_check_zero_grad(self, params: list[ParamState]) -> None:
+        """The maximum of -x is minus the minimum of x, so two maxima show whether all ranks have the same digest."""
+
+        def digest_and_negation() -> tuple[int, int]:
+            digest = self._grads.accumulation_digest(params)
+            return digest, -digest
+
+        highest, negated_lowest = self._scheduler.barrier("stepping the optimizer", maxima=digest_and_negation).maxima
+        if highest != -negated_lowest:
+            raise RuntimeError(
+                "Gradients were cleared on some ranks only, and each rank holds a shard of their mean. Call "
+                "`zero_grad` on all ranks. For a gradient that one rank alone wants, use `torch.autograd.grad`."
+            )
+
+    def _order_params_like_rank_zero(self, optimizer: Optimizer) -> None:
+        """Groups that were built from a set of names have another order in each process, but collectives and
+        checkpoints go by position."""
+        known = self._state.by_tensor
+        groups = [group["params"] for group in optimizer.param_groups]
+        own = [[known[tensor].index if tensor in known else -1 for tensor in tensors] for tensors in groups]
+        digest = zlib.crc32(repr([sorted(indices) for indices in own]).encode())
+        label = f"setting up {type(optimizer).__name__} for {sum(map(len, own))} parameters ({digest:08x})"
+        orders = self._scheduler.barrier(label, own).winner.payload
+        for tensors, indices, order in zip(groups, own, orders, strict=True):
+            by_index: dict[int, list[torch.Tensor]] = defaultdict(list)
+            for index, tensor in zip(indices, tensors, strict=True):
+                by_index[index].append(tensor)
+            tensors[:] = [by_index[index].pop(0) for index in order]
+
+
+class OptimizerAdapter(Protocol):
+    """Creating one changes the optimizer so that its update writes straight to the local shards."""
+
+    @staticmethod
+    def applies(optimizer: Optimizer) -> bool: ...
+
+    def __init__(self, optimizer: Optimizer) -> None: ...
+
+    def restore(self) -> None:
+        """Give the optimizer back its parameters, and its state as ShardedTensors."""
+
+
+class ElementwiseAdapter:
+    """Hands an elementwise optimizer the plain, flat local shards of its parameters, gradients and state."""
+
+    STOCK = (
+        *(optim.Adam, optim.SGD, optim.RMSprop, optim.Adagrad, optim.Adadelta),  # AdamW is an Adam.
+        *(optim.Adamax, optim.NAdam, optim.RAdam, optim.Rprop, optim.ASGD),
+    )
+
+    @staticmethod
+    def applies(optimizer: Optimizer) -> bool:
+        is_stock = any(compat.steps_like(optimizer, stock) for stock in ElementwiseAdapter.STOCK)
+        return is_stock and not optimizer.defaults.get("differentiable")
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer, self._state = optimizer, optimizer.state
+        self._params = [group["params"] for group in optimizer.param_groups]
+        # Each sharded parameter, its local shard, the state that the optimizer sees, and a copy of that from before.
+        self._replaced: list[tuple[ShardedTensor, torch.Tensor, dict[str, Any], dict[str, Any]]] = []
+        self._local_state: dict[torch.Tensor, dict[str, Any]] = defaultdict(dict)
+        groups = [[self._to_local(param) for param in params if param.grad is not None] for params in self._params]
+        optimizer.state = self._local_state  # type: ignore[assignment]
+        for group, params in zip(optimizer.param_groups, groups, strict=True):
+            group["params"] = params
+
+    def restore(self) -> None:
+        self._optimizer.state = self._state
+        for group, params in zip(self._optimizer.param_groups, self._params, strict=False):
+            group["params"] = params
+        for param, local, entries, before in self._replaced:
+            local.grad = None
+            for key, value in entries.items():
+                if key not in before or value is not before[key]:
+                    is_shard = isinstance(value, torch.Tensor) and value.shape == local.shape
+                    self._state[param][key] = ShardedTensor.like(param, value) if is_shard else value
+
+    def _to_local(self, param: torch.Tensor) -> torch.Tensor:
+        if not isinstance(param, ShardedTensor):
+            self._local_state[param] = self._state[param]
+            return param
+        local, local_entries = param.local_shard.tensor, {}
+        if local in self._local_state:  # A group may list a parameter twice. torch only warns of that.
+            return local
+        local.grad = _sharded_like(param, "grad", param.grad).local_shard.tensor
+        for key, value in (entries := self._state.get(param, {})).items():
+            entries[key] = value = _sharded_like(param, key, value)
+            local_entries[key] = value.local_shard.tensor if isinstance(value, ShardedTensor) else value
+        self._local_state[local] = local_entries
+        self._replaced.append((param, local, local_entries, local_entries.copy()))
+        return local
+
+
+ADAPTERS: tuple[type[OptimizerAdapter], ...] = (ElementwiseAdapter,)
+
+
+def adapter_for(optimizer: Optimizer) -> type[OptimizerAdapter] | None:
+    return next((adapter for adapter in ADAPTERS if adapter.applies(optimizer)), None)
+
+
+# The state of torch's optimizers that is one number per parameter, even where the parameter is one number too.
+_SCALAR_STATE = ("step", "mu_product", "eta", "mu")
+
+
+def shard_state(optimizer: Optimizer) -> None:
+    """Shard each state tensor that has its parameter's shape. Such state was loaded, or made before the sharding."""
+    for param, entries in optimizer.state.items():
+        if isinstance(param, ShardedTensor) and isinstance(entries, dict):
+            for key, value in entries.items():
+                entries[key] = _sharded_like(param, key, value)
+
+
+def split_like(param: ShardedTensor, full: torch.Tensor) -> ShardedTensor:
+    """Return a copy of this rank's part of a plain tensor, on the parameter's device."""
+    local = param.local_shard.slice_of(full.detach().to_dense())
+    return ShardedTensor.like(param, local.to(param.device, copy=True))
+
+
+def _sharded_like(param: ShardedTensor, key: str, value: Any) -> Any:
+    """Return the value sharded in the same way as the parameter, if it has the parameter's shape."""
+    if isinstance(value, ShardedTensor) and value.local_shard.span is param.local_shard.span and not value.is_view:
+        return value
+    if not isinstance(value, torch.Tensor) or value.shape != param.shape or (not value.ndim and key in _SCALAR_STATE):
+        return value
+    if isinstance(value, ShardedTensor):
+        old, new = value.local_shard, param.local_shard
+        if not value.is_view and old.context.shard_size == new.context.shard_size and old.splits_like(new):
+            return ShardedTensor.like(param, old.tensor.to(param.device))
+        value = value.unsharded()
+    return split_like(param, value)

@@ -1,0 +1,109 @@
+"""Operations that one rank can request alone, because every rank can run them at any point of its own program."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from lightning_yafsdp.comm.context import CommContext
+from lightning_yafsdp.engine.grad_buffers import GradBuffers
+from lightning_yafsdp.engine.state import ShardedModelState
+from lightning_yafsdp.engine.weight_buffers import WeightBuffers
+from lightning_yafsdp.tensor import ShardedTensor, reductions
+from lightning_yafsdp.tensor.local_shard import LocalShard, Reduction
+
+
+class Address(NamedTuple):
+    """Identifies a parameter, its gradient, or an entry of its optimizer state, in the same way on all ranks."""
+
+    param: int
+    role: Literal["param", "grad", "state"]
+    optimizer: int = 0
+    key: Any = None
+
+
+@dataclass(frozen=True, slots=True)
+class GatherTensor:
+    """Give every rank the full tensor, flattened."""
+
+    address: Address
+
+
+@dataclass(frozen=True, slots=True)
+class ReduceTensors:
+    """Give every rank one number for each full tensor."""
+
+    addresses: list[Address]
+    reduction: Reduction
+
+
+@dataclass(frozen=True, slots=True)
+class UseFullPrecision:
+    """All-gather these flat parameters in their own dtype from now on."""
+
+    flats: list[int]
+
+
+RemoteOp = GatherTensor | ReduceTensors | UseFullPrecision
+
+
+class RemoteOps:
+    """Runs remote operations once the ranks have agreed on them, and translates between tensors and addresses."""
+
+    def __init__(self, state: ShardedModelState, weights: WeightBuffers, grads: GradBuffers, comm: CommContext) -> None:
+        self._state, self._weights, self._grads, self._comm = state, weights, grads, comm
+
+    def run(self, op: RemoteOp) -> torch.Tensor | None:
+        match op:
+            case GatherTensor(address):
+                return self.gather(self._find(address), self._state.params[address.param].sharded.local_shard)
+            case ReduceTensors(addresses, reduction):
+                return self.reduce([self._find(address) for address in addresses], reduction)
+            case UseFullPrecision(flats):
+                for index in flats:
+                    self._weights.use_full_precision(self._state.flats[index])
+        return None
+
+    def gather(self, local: torch.Tensor, like: LocalShard) -> torch.Tensor:
+        with self._comm.collective(f"the shards of {like.origin}") as collectives:
+            return collectives.gather_tensor(local.to(self._comm.device), like.span).to(local.device)
+
+    def reduce(self, locals_: list[torch.Tensor], reduction: Reduction) -> torch.Tensor:
+        with self._comm.collective(f"the other ranks' parts of a {reduction.kind}") as collectives:
+            return reductions.reduce(locals_, reduction, collectives.all_reduce, self._comm.device)
+
+    def address_of(self, shard: LocalShard) -> Address | None:
+        """Return None for a temporary, which the other ranks have only if they are at the same line of code."""
+        param = self._state.by_name[shard.origin]
+        if shard.is_parameter:
+            return Address(param.index, "param")
+        if shard.span is not param.slot.span:
+            return None
+        if getattr(param.sharded.grad, "local_shard", None) is shard:
+            return Address(param.index, "grad")
+        for index, optimizer in enumerate(self._state.optimizers):
+            entries = optimizer.state.get(param.sharded)
+            for key, value in entries.items() if isinstance(entries, dict) else ():
+                if isinstance(value, ShardedTensor) and value.local_shard is shard:
+                    return Address(param.index, "state", index, key)
+        return None
+
+    def describe(self, address: Address) -> str:
+        name = self._state.params[address.param].name
+        if address.role == "state":
+            return f"the optimizer's {address.key} of {name}"
+        return f"{name}.grad" if address.role == "grad" else name
+
+    def _find(self, address: Address) -> torch.Tensor:
+        """Return this rank's local shard of the tensor."""
+        param = self._state.params[address.param]
+        tensor: Any = param.sharded
+        if address.role == "grad":
+            tensor = param.sharded.grad
+            if tensor is None and param.flat in self._grads.shards:  # This rank is ahead, and has cleared it.
+                return self._grads.shards[param.flat].local(param)
+        elif address.role == "state":
+            tensor = self._state.optimizers[address.optimizer].state.get(param.sharded, {}).get(address.key)
+        if not isinstance(tensor, ShardedTensor):
+            raise RuntimeError(f"Another rank reads {self.describe(address)}, which rank {self._comm.rank} lacks.")
+        return tensor.local_shard.tensor

@@ -1,0 +1,254 @@
+"""Decides when units are all-gathered and reduce-scattered. See Note [Schedules] and Note [Negotiation]."""
+
+from collections.abc import Callable, Iterator
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from lightning_yafsdp._torch_compat import hidden_from_selective_checkpointing
+from lightning_yafsdp.comm.context import CommContext
+from lightning_yafsdp.comm.errors import SEE_DOCS, RanksDisagreeError
+from lightning_yafsdp.comm.negotiation import NegotiationState, Request, RequestKind
+from lightning_yafsdp.engine.grad_buffers import GradBuffers
+from lightning_yafsdp.engine.remote_ops import RemoteOp, RemoteOps
+from lightning_yafsdp.engine.state import FlatParam, ParamState, ShardedModelState, Unit
+from lightning_yafsdp.engine.weight_buffers import WeightBuffers
+from lightning_yafsdp.plan.prefetch import REDUCE_SCATTER, UNSHARD, ExecutionOrder, Op, Schedule, make_schedule
+
+Maxima = Callable[[], tuple[int, ...]]
+
+
+class Phase(Enum):
+    """The kind of pass that is running."""
+
+    FORWARD = auto()
+    BACKWARD = auto()
+    PARTIAL_BACKWARD = auto()  # `autograd.grad`, which reduce-scatters nothing
+
+
+class Outcome(NamedTuple):
+    """The end of one negotiation."""
+
+    agreed: NegotiationState
+    result: Any  # what `Scheduler._execute` returned
+
+
+class Scheduler:
+    """Replays the schedule that the ranks have agreed on, and negotiates a new one when that does not fit."""
+
+    def __init__(self, state: ShardedModelState, weights: WeightBuffers, grads: GradBuffers, comm: CommContext) -> None:
+        self._state, self._weights, self._grads, self._comm = state, weights, grads, comm
+        self.remote_ops = RemoteOps(state, weights, grads, comm)
+        self.all_reduce_grads = True  # False under `no_sync`, where replicas accumulate without an all-reduce.
+        self.negotiations = 0
+        self.has_served_one_rank = False  # Some remote operation was not requested by all ranks.
+        self.own_os_signals = self.agreed_os_signals = 0
+        self._order = ExecutionOrder()
+        # The agreed schedule, of which the ops before the cursor have been issued.
+        self._schedule: Schedule = []
+        self._positions: dict[Op, int] = {}
+        self._cursor = 0
+        self._schedule_all_reduces = True
+        self._first_op: Op | None = None  # of the last training step
+        self._awaits_first_op = False
+
+    # What the other parts ask for
+
+    def unshard(self, unit: Unit, phase: Phase) -> None:
+        """Make the unit's weights usable on the compute stream. Forward, backward and recomputation all call this."""
+        if unit.is_root:
+            if not unit.is_gathered:
+                self._unshard_root(phase)
+        elif not (unit.is_gathered and self._order.has_seen(phase, (UNSHARD, unit.index))):
+            if self._awaits_first_op:
+                self._first_op, self._awaits_first_op = (UNSHARD, unit.index), False
+            self._run_op_of_pass((UNSHARD, unit.index), phase, lambda: unit.is_gathered)
+        self._weights.wait_for_all_gather(unit)
+
+    def reduce_scatter(self, flat: FlatParam) -> None:
+        """Start the reduce-scatter of a flat parameter whose gradients this rank has written."""
+        self._run_op_of_pass((REDUCE_SCATTER, flat.index), Phase.BACKWARD, lambda: not self._grads.is_written(flat))
+
+    def agree_on_backward_end(self) -> list[ParamState]:
+        """Once all ranks have ended their backward pass, run `GradBuffers.finalize_backward` and return its result."""
+        return self.request(RequestKind.FINALIZE_BACKWARD, "ending a backward pass", self.all_reduce_grads).result
+
+    def run_remote(self, label: str, op: RemoteOp) -> Any:
+        """Have all ranks run the operation, and return its result."""
+        return self.request(RequestKind.REMOTE_OP, label, op).result
+
+    def barrier(self, label: str, payload: Any = None, *, maxima: Maxima = lambda: ()) -> NegotiationState:
+        """Wait until all ranks have come with this label.
+
+        The same messages also broadcast rank 0's payload, and all-reduce the integers that `maxima` returns.
+        """
+        return self.request(RequestKind.BARRIER, label, payload, maxima=maxima).agreed
+
+    @hidden_from_selective_checkpointing
+    def request(self, kind: RequestKind, label: str, payload: Any = None, *, maxima: Maxima = lambda: ()) -> Outcome:
+        """Serve the other ranks until this request wins. Serving may change `maxima`, so it is called each time."""
+        self.end_pass()
+        request = Request(kind, 0, label, self._comm.rank, payload)
+        while True:
+            outcome = self._negotiate(request, maxima())
+            winner = outcome.agreed.winner
+            if winner.kind == kind and (kind != RequestKind.REMOTE_OP or winner.matches(request)):
+                return outcome
+            self._finish_schedule()
+
+    def begin_training_step(self) -> None:
+        self._awaits_first_op = True
+
+    def end_training_batch(self, *, more_to_come: bool) -> None:
+        """Start the next step's first all-gathers, which then overlap with loading its batch."""
+        self.end_pass()
+        prefetched = self._first_all_gathers() if more_to_come else ()
+        for index in self.barrier("ending a training batch", prefetched).winner.payload:
+            self._weights.all_gather(self._state.flats[index])
+
+    def end_pass(self) -> None:
+        self._finish_schedule()
+        self._order.end_pass()
+
+    # Replaying the agreed schedule
+
+    @hidden_from_selective_checkpointing
+    def _run_op_of_pass(self, op: Op, phase: Phase, is_done: Callable[[], bool]) -> None:
+        """Issue the schedule's collectives up to this op. In a steady step, only the first op of a pass is not in the
+        schedule, so each pass takes one negotiation."""
+        if not self._order.continues(phase, op):
+            self.end_pass()
+        self._order.record(phase, op)
+        was_scheduled = self._issue_through(op)
+        mispredicted = not was_scheduled and self._cursor < len(self._schedule)
+        # The first case is that of a steady step. In the second, the rest of the schedule may still fit.
+        if is_done() and (op in self._positions or mispredicted):
+            return
+        self._replan(op, phase, is_done, mispredicted=mispredicted)
+
+    def _issue_through(self, op: Op) -> bool:
+        """Issue the collectives up to this op's own. Return False, and issue none, if the op is not still to come."""
+        position = self._positions.get(op, -1)
+        if position < self._cursor:
+            return False
+        self._issue_until(position + 1)
+        return True
+
+    def _finish_schedule(self) -> None:
+        """Other ranks may need the remaining collectives, even if this one does not."""
+        if self._schedule:
+            self._issue_until(len(self._schedule))
+            self._adopt([])
+
+    def _issue_until(self, end: int) -> None:
+        flats = self._state.flats
+        for (kind, index), all_gathers in self._schedule[self._cursor : end]:
+            with self._comm.must_complete():
+                self._cursor += 1
+                for gathered in all_gathers:
+                    self._weights.all_gather(flats[gathered])
+                if kind == REDUCE_SCATTER:
+                    self._grads.reduce_scatter(flats[index], all_reduce=self._schedule_all_reduces)
+
+    def _adopt(self, schedule: Schedule) -> None:
+        self._schedule, self._cursor = schedule, 0
+        self._positions = {op: position for position, (op, _) in enumerate(schedule)}
+
+    # Agreeing on a new schedule
+
+    def _replan(self, op: Op, phase: Phase, is_done: Callable[[], bool], *, mispredicted: bool) -> None:
+        """Propose a schedule that starts with this op, and follow the other ranks' schedules until the op is done."""
+        self._finish_schedule()
+        predicted = self._order.predict(op, self._default_order(op, phase), mispredicted=mispredicted)
+        ops = [later for later in predicted if self._is_possible(later)]
+        while True:
+            schedule = make_schedule(ops, self._weights.status_of)
+            if any(kind == REDUCE_SCATTER or all_gathers for (kind, _), all_gathers in schedule):
+                self._propose(op, schedule, phase)
+            else:
+                self._adopt(schedule)  # It has no collective, so there is nothing to agree on.
+            if self._issue_through(op) and is_done():
+                return
+            self._finish_schedule()
+            if is_done():
+                return
+
+    @hidden_from_selective_checkpointing
+    def _unshard_root(self, phase: Phase) -> None:
+        """The root unit is no part of any pass, so it gets a schedule of its own."""
+        root = self._state.root
+        op: Op = UNSHARD, root.index
+        while not root.is_gathered:
+            self.end_pass()
+            self._propose(op, [(op, self._first_all_gathers())], phase)
+            self._finish_schedule()
+
+    def _first_all_gathers(self) -> tuple[int, ...]:
+        """The flat parameters that are still to be gathered for the root unit, and for a step's first units."""
+        missing = self._weights.status_of(self._state.root.index).missing
+        if self._first_op is None or self._order.current:
+            return missing
+        first_ops = self._order.recorded(Phase.FORWARD, self._first_op)[:3]  # the first, and those it may prefetch
+        _, all_gathers = make_schedule(first_ops, self._weights.status_of)[0]
+        return missing + all_gathers
+
+    def _default_order(self, op: Op, phase: Phase) -> Iterator[Op]:
+        """The ops that follow this one if the model calls each layer once, in the order of their definition."""
+        start = self._unit_of(op).index
+        if phase is Phase.FORWARD:
+            yield from ((UNSHARD, index) for index in range(start + 1, len(self._state.units)))
+            return
+        for index in range(start, 0, -1):
+            if index != start:
+                yield UNSHARD, index
+            if phase is Phase.BACKWARD:
+                yield from ((REDUCE_SCATTER, flat.index) for flat in self._state.units[index].flats)
+
+    def _is_possible(self, op: Op) -> bool:
+        """False for the reduce-scatter of a frozen flat parameter."""
+        kind, index = op
+        if kind == UNSHARD:
+            return True
+        flat = self._state.flats[index]
+        return self._grads.is_written(flat) or any(param.sharded.requires_grad for param in flat.params)
+
+    def _unit_of(self, op: Op) -> Unit:
+        kind, index = op
+        return self._state.units[index] if kind == UNSHARD else self._state.flats[index].unit
+
+    def _propose(self, op: Op, schedule: Schedule, phase: Phase) -> None:
+        """The rank that is furthest behind wins, because its schedule also covers the units that the others need."""
+        unit = self._unit_of(op)
+        label = f"{'all-gathering' if op[0] == UNSHARD else 'reduce-scattering'} {unit.name}"
+        kind = RequestKind.FORWARD if phase is Phase.FORWARD else RequestKind.BACKWARD
+        priority = unit.index if phase is Phase.FORWARD else -unit.index
+        self._negotiate(Request(kind, priority, label, self._comm.rank, (schedule, self.all_reduce_grads)))
+
+    def _negotiate(self, request: Request, maxima: tuple[int, ...] = ()) -> Outcome:
+        """Negotiate once, and execute the winning request."""
+        assert self._cursor == len(self._schedule)
+        own = NegotiationState(request, request, self._grads.used_mask, maxima, self.own_os_signals)
+        agreed = self._comm.negotiate(own)
+        self.negotiations += 1
+        self.agreed_os_signals = agreed.signals
+        return Outcome(agreed, self._execute(agreed))
+
+    def _execute(self, agreed: NegotiationState) -> Any:
+        """Every rank does what the winning request asks for, whichever rank made it."""
+        winner, other = agreed.winner, agreed.least_urgent
+        match winner.kind:
+            case RequestKind.FORWARD | RequestKind.BACKWARD:
+                schedule, self._schedule_all_reduces = winner.payload
+                self._adopt(schedule)
+            case RequestKind.FINALIZE_BACKWARD:
+                return self._grads.finalize_backward(agreed.used_mask, all_reduce=winner.payload)
+            case RequestKind.REMOTE_OP:
+                self.has_served_one_rank |= not agreed.unanimous
+                return self.remote_ops.run(winner.payload)
+            case RequestKind.BARRIER if not agreed.unanimous:
+                raise RanksDisagreeError(f"rank {winner.rank} is {winner.label}", f"rank {other.rank} is {other.label}")
+            case RequestKind.BACKWARD_FAILED if not agreed.unanimous:
+                raise RuntimeError(
+                    f"An exception was caught in the middle of rank {winner.rank}'s backward pass, while rank "
+                    f"{other.rank} is {other.label}. Some of that pass's gradients are already reduced, so training "
+                    f"cannot go on. Resume from the last checkpoint. {SEE_DOCS}"
+                )

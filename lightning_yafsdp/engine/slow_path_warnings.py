@@ -1,0 +1,44 @@
+"""The warnings that a slow path was taken, each with the way back to the fast path."""
+
+import logging
+
+log = logging.getLogger("lightning_yafsdp")
+
+OUTSIDE_CALL = (
+    "{name} is used outside a call of its layer, so each use copies or gathers it anew. To get back on the fast "
+    "path, use it inside `layer(...)`, not through `layer.forward(...)` or another method, or choose `layers` so that "
+    "one layer's call covers the use."
+)
+OUTSIDE_AUTOCAST = (
+    "The layer of {name} is called outside autocast, so its fp32 weights are gathered one by one. To get back on the "
+    "fast path, call it from a step method, or under `trainer.precision_plugin.forward_context()`."
+)
+READ_IN_FULL = (
+    "{name} is read in full outside the model, which takes a collective of its own. Elementwise operators, and norms, "
+    "sums and extremes of entire tensors, need no all-gather."
+)
+OPTIMIZER_GATHERS = (
+    "The optimizer needs all of {name}, so every rank gathers it and repeats that work. Elementwise optimizers, such "
+    "as AdamW, stay on the fast path."
+)
+VIEW_KEPT = (
+    "A view of {name} outlives its layer's call, so that layer now keeps its weights gathered in memory of its own. To "
+    "get back on the fast path, return or store a `.clone()`."
+)
+BUFFER_BUSY = (
+    "{name} is still in use when another layer needs its buffer, so a new buffer is allocated. This happens when one "
+    "layer calls another: choose `layers` so that none does."
+)
+
+
+class SlowPathWarnings:
+    """Logs each kind of warning once in a run."""
+
+    def __init__(self, *, enabled: bool) -> None:
+        self._enabled = enabled
+        self._given: set[str] = set()
+
+    def warn_once(self, message: str, name: str) -> None:
+        if self._enabled and message not in self._given:
+            self._given.add(message)
+            log.warning("YaFSDP slow path: %s", message.format(name=name))

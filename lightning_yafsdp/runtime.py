@@ -1,0 +1,259 @@
+"""The life cycle of a run, without Lightning: set-up, collectives outside the schedule, failure and teardown.
+
+Note [Saving after an exception]
+Callbacks hear of an exception before the strategy does, maybe on one rank alone, and may then try to save. Each rank
+has only its shard, so a save needs all ranks to have stopped with the same weights. Whether they have is decided once,
+at the first collective that anyone asks for. If not, collectives are skipped and nothing is saved. No later error may
+hide the exception that ends the run. On a GPU, a step counts as done only once the device has run it. See
+Note [Aborting NCCL].
+"""
+
+import logging
+import sys
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from lightning_yafsdp import _torch_compat
+from lightning_yafsdp.checkpoint.manager import CheckpointManager, CheckpointPlugin
+from lightning_yafsdp.checkpoint.module_snapshot import ModuleSnapshot, make_parameters_plain
+from lightning_yafsdp.comm.context import CommContext, temporary_host_group
+from lightning_yafsdp.comm.errors import SEE_DOCS
+from lightning_yafsdp.comm.fault.store_barrier import store_barrier
+from lightning_yafsdp.comm.host_group import HostGroup
+from lightning_yafsdp.comm.negotiation import RequestKind
+from lightning_yafsdp.deferred_init import Materializer
+from lightning_yafsdp.engine.engine import Engine, RunSettings
+from lightning_yafsdp.options import Options
+from lightning_yafsdp.patches import Patches
+from lightning_yafsdp.plan.mesh import Mesh
+
+log = logging.getLogger("lightning_yafsdp")
+
+T = TypeVar("T")
+
+_NOT_IN_STEP = "the ranks did not all stop at the same step, and each has only its shard"
+
+
+@dataclass(slots=True, kw_only=True)
+class _Failure:
+    """What this rank knows of the exception that ended its run. It is kept until the next run starts."""
+
+    progress: str | None  # How far the shards were trained, or None if that is unknown.
+    is_orderly: bool  # All ranks agreed to stop, and have passed a barrier since.
+    allows_collectives: bool | None  # None until it is decided. See Note [Saving after an exception].
+    is_torn_down: bool = False
+
+
+class Runtime:
+    """Runs one module on all ranks, any number of times. An adapter, such as the Trainer's strategy, drives it."""
+
+    def __init__(
+        self,
+        options: Options,
+        *,
+        mesh: Callable[[], Mesh],
+        global_step: Callable[[], int],
+        is_interrupted: Callable[[], bool],
+        stock_plugin: CheckpointPlugin,
+    ) -> None:
+        """`is_interrupted` says whether the adapter has seen an exception that `fail` may not have been told of."""
+        self.options, self._mesh, self._global_step, self._is_interrupted = options, mesh, global_step, is_interrupted
+        self.checkpoints = CheckpointManager(
+            format=options.checkpoint_format,
+            asynchronous=options.async_checkpoint,
+            host_group=self._host_group,
+            stock_plugin=stock_plugin,
+        )
+        self._failure: _Failure | None = None
+        # These belong to the run that is under way.
+        self.comm: CommContext | None = None
+        self.engine: Engine | None = None
+        self.patches = Patches()  # the adapter's, which are undone when the engine is closed
+        self._before_load: ModuleSnapshot | None = None
+
+    # Set-up
+
+    def reset(self) -> None:
+        """Begin a run: check the release of torch, and forget how the last run ended."""
+        _torch_compat.check()
+        self._failure = None
+
+    def start(self, device: torch.device, backend: str) -> None:
+        """Create the run's process groups and threads, unless a hook of a run has started this one."""
+        self.comm = self.comm or CommContext(self._mesh(), device=device, backend=backend, timeout=self.options.timeout)
+
+    @torch.inference_mode(False)
+    def shard(
+        self, module: nn.Module, settings: RunSettings, convert: Callable[..., Any], loaded: Collection[str]
+    ) -> Engine:
+        """Shard the module, and give values to the tensors that were built empty, except those named in `loaded`.
+
+        `convert(module)` changes the module's dtypes first.
+        """
+        assert self.comm is not None
+        host_group = self.comm.host_group
+        materializer = Materializer(module, seed=host_group.broadcast(torch.initial_seed()), host_group=host_group)
+        convert(module)
+        self.engine = Engine(module, self.options, settings, self.comm)
+        materializer.materialize(module, provided=loaded)
+        return self.engine
+
+    def begin_load(self, module: nn.Module) -> None:
+        """Call this if the module was sharded only so that a checkpoint can be loaded into it."""
+        self._before_load = ModuleSnapshot(module)
+
+    @torch.inference_mode(False)
+    def end_load(self, module: nn.Module) -> None:
+        """Close the engine if a hook of the load has added or replaced parameters, which DDP allows."""
+        before, self._before_load = self._before_load, None
+        if before is not None and self.engine is not None:
+            changed = (int(before.has_changed()),)
+            if self.engine.scheduler.barrier("ending a load", maxima=lambda: changed).maxima[0]:
+                self._drain("sharding the module again")  # A hook's all-gathers may still write to the buffers.
+                make_parameters_plain(module)
+                self._close_engine(may_unshard=False)
+
+    # Collectives outside the schedule
+
+    def collective(self, label: str, run: Callable[[], T], *, fallback: T, group: Any = None) -> T:
+        """Serve the ranks that still need this one, then call `run`. Return `fallback` if they will not come."""
+        if self.allows_collectives():
+            with self._not_hiding_failure("a collective"):
+                self._drain(label, group)
+                return run()
+        return fallback
+
+    def barrier(self, run: Callable[[], None]) -> None:
+        if self.comm is None and dist.is_initialized() and self.allows_collectives():
+            store_barrier("at a barrier", self.options.timeout.total_seconds())
+        self.collective("at a barrier", run, fallback=None)
+
+    def may_save(self, path: str | Path) -> bool:
+        """Return False, with a warning, if the ranks' shards may not fit together. Raise in the middle of an update."""
+        if not self.allows_collectives():
+            log.warning("%s is not saved: %s.", path, _NOT_IN_STEP)
+            return False
+        engine = self.engine if self._failure is None else None
+        if engine is not None and (engine.optimizer_hooks.is_updating or engine.comm.is_mid_collective):
+            raise RuntimeError(
+                f"Cannot save {path} in the middle of an optimizer's update or a collective, where a signal "
+                f"handler may run. Set a flag there, and save on all ranks in `on_train_batch_end`. {SEE_DOCS}"
+            )
+        return True
+
+    def save(
+        self, checkpoint: dict[str, Any], path: str | Path, options: Any, plugin: CheckpointPlugin | None, *, wait: bool
+    ) -> None:
+        """Save on all ranks. With `wait`, return only when a background save has finished too."""
+        with self._not_hiding_failure(f"saving {path}"):
+            self.checkpoints.save(checkpoint, path, options, plugin)
+            if wait:
+                self.checkpoints.wait()
+
+    def _drain(self, label: str, group: Any = None) -> None:
+        if self.engine is not None and (self._failure is None or self._failure.is_orderly):
+            needs_all_ranks = group is None or group is dist.group.WORLD
+            self.engine.drain(RequestKind.BARRIER if needs_all_ranks else RequestKind.LOOP_END, label)
+
+    @contextmanager
+    def _host_group(self, is_save: bool) -> Iterator[HostGroup]:
+        label = "calling save_checkpoint" if is_save else "calling load_checkpoint"
+        if self.comm is not None:
+            self._drain(label)
+            yield self.comm.host_group
+            return
+        with temporary_host_group(label, self._mesh(), self.options.timeout) as host_group:
+            if is_save:  # The user may have caught the run's exception on all ranks.
+                progress = set(host_group.all_gather("finished" if self._failure is None else self._failure.progress))
+                if len(progress) > 1 or None in progress:
+                    raise RuntimeError(f"Cannot save: {_NOT_IN_STEP}. Resume from the last checkpoint. {SEE_DOCS}")
+            yield host_group
+
+    # Failure. See Note [Saving after an exception].
+
+    def fail(self, error: BaseException | None, *, orderly: bool = False) -> None:
+        """Note the exception that ends the run, and tell the other ranks unless all have agreed to stop."""
+        if self._failure is None:
+            self._failure = _Failure(progress=self._progress(), is_orderly=orderly, allows_collectives=orderly or None)
+        if self.comm is None or self._failure.is_orderly:
+            return
+        if self.engine is not None and self.comm.uses_nccl:
+            # Other ranks may have queued the rest of the agreed collectives, and can finish only if this one does.
+            with suppress(Exception):
+                self.engine.scheduler.end_pass()
+        if self.checkpoints.is_busy:
+            self.comm.watchdog.start_heartbeat()
+        self.comm.watchdog.announce(error)
+        if not self.comm.finish_or_abort():  # The device did not finish the queued steps, so their count is unreliable.
+            self._failure.progress = None
+
+    def allows_collectives(self) -> bool:
+        """False if this rank has failed, and the others have not all failed at the same point."""
+        if self._failure is None and self._is_interrupted():
+            self.fail(sys.exception())
+        if (failure := self._failure) is None or failure.is_torn_down:
+            return True
+        if failure.allows_collectives is None:
+            failure.allows_collectives = self.comm is not None and self.comm.watchdog.all_failed_at(failure.progress)
+        return failure.allows_collectives
+
+    def abandon_saves(self) -> None:
+        """After `fail`, wait for background saves only as long as all ranks are alive."""
+        if self.comm is not None:
+            if self.checkpoints.is_busy:
+                self.comm.watchdog.start_heartbeat()
+            # After Ctrl-C, Lightning ignores a second one.
+            timeout = 0 if isinstance(sys.exception(), KeyboardInterrupt) else self.options.timeout.total_seconds()
+            self.checkpoints.abandon(self.comm.watchdog.all_are_alive, timeout)
+
+    def _progress(self) -> str | None:
+        progress = None if self.engine is None else self.engine.state.progress
+        return None if progress and progress.is_torn else f"step {self._global_step()}, {progress}"
+
+    @contextmanager
+    def _not_hiding_failure(self, what: str) -> Iterator[None]:
+        """If the run has failed already, log a further error instead of raising it, and start no more collectives."""
+        failure = self._failure
+        try:
+            yield
+        except Exception as error:
+            if failure is None or failure.is_torn_down:
+                raise
+            failure.allows_collectives = failure.is_orderly = False
+            log.error("After the run had stopped, %s failed too: %s", what, error)
+
+    # Teardown
+
+    def stop(self, barrier: Callable[[], None]) -> None:
+        """End the run. After an exception this may be called on one rank alone, so it starts no collective then."""
+        comm, failure = self.comm, self._failure
+        if comm is not None and (failure is None or failure.is_orderly):
+            with self._not_hiding_failure("ending the run"):
+                self._drain("ending the run")
+                self.checkpoints.finish()
+                self._close_engine(may_unshard=failure is None)
+                barrier()  # A rank that closes its sockets early may discard data that others have yet to read.
+        if comm is not None and failure is not None and not failure.is_orderly:  # The block above may have failed too.
+            if not comm.finish_or_abort():
+                failure.progress = None
+            self.abandon_saves()
+            self._close_engine(may_unshard=False)
+        if comm is not None:
+            self.comm = None
+            comm.close(failed=failure is not None and not failure.is_orderly)
+        if failure is not None:
+            failure.is_torn_down = True
+
+    def _close_engine(self, *, may_unshard: bool) -> None:
+        engine, self.engine, self._before_load = self.engine, None, None
+        self.patches.close()
+        if engine is not None:
+            # Spawned ranks send the weights back to their parent, so there they must be full in any case.
+            engine.close(unshard=may_unshard and (engine.was_built_in_full or self.options.start_method != "popen"))

@@ -1,0 +1,290 @@
+"""Run an op that has sharded operands.
+
+Note [Dispatch rules]
+1. A view does not communicate. It is a ShardedTensor on the same local shard, with other sizes and strides.
+2. An elementwise op runs on the local shards. One sharded operand, the *reference*, decides the sharding. An operand
+   that is sharded differently is all-gathered. It is then broadcast and sliced to match, as a plain operand is.
+3. A reduction of the full tensor to one number runs on the local shards, and the ranks all-reduce the results.
+4. Any other op all-gathers its operands, runs on the full tensors, and copies what it changed back into the shards.
+
+A sharded result is correct only if all ranks would have computed the same full tensor. So rule 4 replaces rule 2
+wherever the result may depend on a rank's batch, which includes every op that autograd records. Autograd runs above
+these rules. It saves the sharded tensor, not a copy, and gives it a plain, full gradient from this rank's batch, which
+the engine reduce-scatters.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from lightning_yafsdp._torch_compat import in_backward, tree_leaves, tree_map, tree_map_only
+from lightning_yafsdp.tensor import reductions, replay
+from lightning_yafsdp.tensor.local_shard import Caller, LocalShard
+from lightning_yafsdp.tensor.operators import OpInfo, Rule, classify
+from lightning_yafsdp.tensor.sharded import ShardedTensor
+
+Arguments = dict[str, Any]
+_ROW_MAJOR_FORMATS = (None, torch.preserve_format, torch.contiguous_format)
+
+
+def dispatch(func: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+    info = classify(func)
+    result = _apply(func, info, args, kwargs)
+    if info.written and (operand := next(_sharded((*args, *kwargs.values())), None)) is not None:
+        operand.local_shard.context.communicator.after_write()
+    return result
+
+
+def _apply(func: Any, info: OpInfo, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+    match info.rule:
+        case Rule.DECOMPOSE:
+            return func.decompose(*args, **kwargs)
+        case Rule.VIEW if isinstance(args[0], ShardedTensor):
+            return _view(func, args[0], args[1:], kwargs)
+        case Rule.NEW:
+            return func(args[0].local_shard.tensor.new_empty(0, dtype=args[0].dtype), *args[1:], **kwargs)
+        case Rule.LIKE:
+            return _like(func, args[0], args[1:], kwargs)
+        case Rule.INPLACE_VIEW if isinstance(args[0], ShardedTensor):
+            if func is torch.ops.aten.detach_.default:
+                return args[0]
+            raise RuntimeError(
+                f"{func} would change the shape or the memory of a tensor in place, which cannot be done with the "
+                f"sharded {args[0].local_shard.origin}. Use the form that returns a new tensor, or `copy_`. "
+                "Add and remove parametrizations before or after the run."
+            )
+        case Rule.UNSCALE:
+            return _unscale(func, *args)
+        case Rule.ELEMENTWISE if info.is_foreach:
+            return _foreach(func, info, info.bind(args, kwargs))
+        case Rule.ELEMENTWISE:
+            return _elementwise(func, info, info.bind(args, kwargs))
+        case Rule.REDUCTION:
+            return _reduce(func, info, info.bind(args, kwargs))
+    return _run_unsharded(func, info, info.bind(args, kwargs))
+
+
+def all_gather(shard: LocalShard) -> torch.Tensor:
+    """Return the flattened full tensor, in new memory. See Note [Reading a temporary on one rank]."""
+    flat = shard.context.communicator.gather(shard, optional=replay.can_replay(shard))
+    if flat is None:
+        assert shard.trace is not None
+        flat = shard.trace.replay(all_gather)
+    return flat
+
+
+def _view(func: Any, base: ShardedTensor, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+    if func is torch.ops.aten.detach.default:
+        return base.alias(base)
+    shard = base.local_shard
+    views = func(base.view_in(torch.empty(shard.span.numel, dtype=shard.tensor.dtype, device="meta")), *args, **kwargs)
+    return base.alias(views) if isinstance(views, torch.Tensor) else [base.alias(view) for view in views]
+
+
+def _like(func: Any, tensor: ShardedTensor, args: tuple[Any, ...], kwargs: Arguments) -> torch.Tensor:
+    if tensor.is_view or _is_used_by_model(tensor) or kwargs.get("memory_format") not in _ROW_MAJOR_FORMATS:
+        return func(torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device), *args, **kwargs)
+    return ShardedTensor.like(tensor, func(tensor.local_shard.tensor, *args, **kwargs))
+
+
+def _is_used_by_model(tensor: ShardedTensor) -> bool:
+    """Whether a result computed from this tensor may be combined with values from the rank's own batch."""
+    shard = tensor.local_shard
+    return shard.is_parameter and (shard.context.communicator.caller is Caller.MODEL or in_backward())
+
+
+def _elementwise(func: Any, info: OpInfo, arguments: Arguments) -> Any:
+    ref = _find_reference(info, arguments)
+    if ref is None:
+        return _run_unsharded(func, info, arguments)
+    written = [arguments[name] for name in info.names if name in info.written and name in arguments]
+    local = {name: _to_local(value, ref) for name, value in arguments.items()}
+    shard = ref.local_shard
+    if len(written) == 1 and replay.can_replay(shard) and not shard.context.communicator.is_addressable(shard):
+        # No other tensor depends on a temporary, so this write only extends its trace.
+        shard.trace = _trace(func, arguments, ref)
+        shard.context.snapshots.pop(shard, None)
+    else:
+        _before_write(written)
+    result = func(**local)
+    if written:
+        return written[0] if len(written) == 1 else tuple(written)
+    if isinstance(result, tuple):
+        return tuple(ShardedTensor.like(ref, local) for local in result)
+    result = ShardedTensor.like(ref, result)
+    result.local_shard.trace = _trace(func, arguments, ref)
+    return result
+
+
+def _trace(func: Any, arguments: Arguments, ref: ShardedTensor) -> replay.OpTrace | None:
+    """Return an elementwise op's trace, or None if it runs in an optimizer or cannot run on flat tensors."""
+    context = ref.local_shard.context
+    tensors = [value for value in arguments.values() if isinstance(value, torch.Tensor)]
+    if context.communicator.caller is Caller.UPDATE:
+        return None
+    if not all(_sharded_like(t, ref) if isinstance(t, ShardedTensor) else not t.ndim for t in tensors):
+        return None
+    sharded = {name: value for name, value in arguments.items() if isinstance(value, ShardedTensor)}
+    operands = {name: replay.as_operand(value.local_shard, context.writes) for name, value in sharded.items()}
+    return replay.record(func, arguments | operands, context.writes)
+
+
+def _foreach(func: Any, info: OpInfo, arguments: Arguments) -> Any:
+    """Run a foreach op or a fused optimizer as one elementwise op for each row, which is one index of its lists."""
+    lists = [name for name, value in arguments.items() if isinstance(value, list | tuple) and value]
+    others = {name: value for name, value in arguments.items() if name not in lists}
+    if next(_sharded(others), None) is not None:
+        return _run_unsharded(func, info, arguments)
+    rows = [dict(zip(lists, row, strict=True)) for row in zip(*(arguments[name] for name in lists), strict=True)]
+    refs = [_find_reference(info, row) for row in rows]
+    written = [row[name] for row in rows for name in lists if name in info.written]
+    _before_write(written)
+    # If any row needs an all-gather, the rows run one by one, so that only one full tensor exists at a time.
+    if not all(map(_is_local_row, rows, refs)):
+        results = [_foreach_row(func, info, row, others, ref) for row, ref in zip(rows, refs, strict=True)]
+        return None if info.written else [result[0] for result in results]
+    local = {name: [_to_local(row[name], ref) for row, ref in zip(rows, refs, strict=True)] for name in lists}
+    results = func(**local, **others)
+    return None if info.written else [ShardedTensor.like(a, r) for a, r in zip(refs, results, strict=True)]  # type: ignore[arg-type]
+
+
+def _is_local_row(row: Arguments, ref: ShardedTensor | None) -> bool:
+    return ref is not None and all(_sharded_like(tensor, ref) for tensor in _sharded(row))
+
+
+def _foreach_row(func: Any, info: OpInfo, row: Arguments, others: Arguments, ref: ShardedTensor | None) -> Any:
+    if ref is None:
+        return _run_unsharded(func, info, {name: [value] for name, value in row.items()} | others)
+    results = func(**{name: [_to_local(value, ref)] for name, value in row.items()}, **others)
+    return None if info.written else [ShardedTensor.like(ref, results[0])]
+
+
+def _find_reference(info: OpInfo, arguments: Arguments) -> ShardedTensor | None:
+    """Return the operand on whose local shard an elementwise op can run, or None if the op must all-gather."""
+    tensors = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
+    written = [tensor for name, tensor in tensors.items() if name in info.written]
+    ref = written[0] if written else next((t for t in tensors.values() if isinstance(t, ShardedTensor)), None)
+    if not isinstance(ref, ShardedTensor) or ref.is_view or arguments.get("memory_format") not in _ROW_MAJOR_FORMATS:
+        return None
+    if not all(_sharded_like(tensor, ref) for tensor in written):
+        return None
+    shape = ref.shape
+    if any(t.shape != shape and torch.broadcast_shapes(t.shape, shape) != shape for t in tensors.values()):
+        return None
+    if written or (shape and ref.local_shard.context.communicator.caller is Caller.UPDATE):
+        return ref
+    # A result of one element is often logged, and read later by rank 0 alone, so it must be a plain tensor. The
+    # exception is Lightning's teardown, which moves every parameter to the CPU: after a failure, the other ranks are
+    # not there for an all-gather.
+    is_moved = not ref.local_shard.context.communicator.in_run and arguments.get("device") not in (None, ref.device)
+    if shape.numel() == 1 and not is_moved:
+        return None
+    for tensor in tensors.values():
+        if tensor.requires_grad and torch.is_grad_enabled():
+            return None
+        if isinstance(tensor, ShardedTensor):
+            if _is_used_by_model(tensor):
+                return None
+        elif tensor.ndim or any(operand.local_shard.is_parameter for operand in _sharded(tensors)):
+            # A plain operand may differ between ranks. Only a scalar that is applied to no parameter is trusted to
+            # be the same, because with a gradient it is a clipping factor.
+            return None
+    return ref
+
+
+def _sharded_like(tensor: Any, ref: ShardedTensor) -> bool:
+    return tensor is ref or (
+        isinstance(tensor, ShardedTensor)
+        and not tensor.is_view
+        and tensor.shape == ref.shape
+        and tensor.local_shard.splits_like(ref.local_shard)
+    )
+
+
+def _to_local(value: Any, ref: Any) -> Any:
+    """Return the part of an operand that corresponds to the reference's local shard."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    if isinstance(value, ShardedTensor):
+        if _sharded_like(value, ref):
+            return value.local_shard.tensor
+        value = value.unsharded()
+    if value.is_sparse:
+        value = value.to_dense()
+    return ref.local_shard.slice_of(value.expand(ref.shape)) if value.ndim else value
+
+
+def _unscale(func: Any, gradients: list[torch.Tensor], found_inf: torch.Tensor, scale: torch.Tensor) -> None:
+    _before_write(gradients)
+    func([g.local_shard.tensor if isinstance(g, ShardedTensor) else g for g in gradients], found_inf, scale)
+    next(_sharded(gradients)).local_shard.context.communicator.all_reduce_overflow(found_inf)
+
+
+def _reduce(func: Any, info: OpInfo, arguments: Arguments) -> Any:
+    name = func.overloadpacket.__name__
+    tensors = list(arguments["self"]) if info.is_foreach else [arguments["self"]]
+    reduction = reductions.recognize(name, arguments, tensors)
+    sharded = [t for t in tensors if isinstance(t, ShardedTensor) and not t.is_view]
+    results: dict[int, torch.Tensor] = {}
+    if reduction is not None and sharded:
+        shards = [tensor.local_shard for tensor in sharded]
+        optional = any(replay.can_replay(shard) for shard in shards)
+        values = shards[0].context.communicator.reduce(shards, reduction, optional=optional)
+        if values is not None:
+            if name == "mean":
+                values = values / tensors[0].numel()
+            dtypes = [arguments.get("dtype") or reductions.result_dtype(name, t.dtype) for t in sharded]
+            cast = {dtype: values.to(sharded[0].device, dtype).unbind() for dtype in set(dtypes)}
+            results = {id(t): cast[dtype][i] for i, (t, dtype) in enumerate(zip(sharded, dtypes, strict=True))}
+    if not info.is_foreach:
+        return results[id(tensors[0])].clone() if results else _run_unsharded(func, info, arguments)
+    return [
+        results[id(t)] if id(t) in results else _run_unsharded(func, info, arguments | {"self": [t]})[0]
+        for t in tensors
+    ]
+
+
+def _run_unsharded(func: Any, info: OpInfo, arguments: Arguments) -> Any:
+    """Apply rule 4 of Note [Dispatch rules]."""
+    written = list(_sharded([value for name, value in arguments.items() if name in info.written]))
+    flats: dict[LocalShard, torch.Tensor] = {}
+    originals: dict[int, ShardedTensor] = {}
+
+    def unshard(value: ShardedTensor) -> torch.Tensor:
+        if value.local_shard not in flats:
+            flats[value.local_shard] = all_gather(value.local_shard)
+        full = value.view_in(flats[value.local_shard])
+        originals[id(full)] = value
+        return full
+
+    full_arguments = tree_map_only(ShardedTensor, unshard, arguments)
+    if func.namespace == "c10d":
+        written[0].local_shard.context.communicator.before_collective(written[0].local_shard)
+    result = func(**full_arguments)
+    if not written:
+        return result
+    if func.namespace == "c10d":
+        work = result[-1] if isinstance(result, tuple) else result
+        if work is not None and (work := torch.distributed.Work.unbox(work)) is not None:
+            work.wait()
+    _before_write(written)
+    for shard in dict.fromkeys(tensor.local_shard for tensor in written):
+        shard.tensor.copy_(shard.slice_of(flats[shard]))
+    return tree_map(lambda value: originals.get(id(value), value), result)
+
+
+def _before_write(tensors: list[Any]) -> None:
+    shards = [tensor.local_shard for tensor in tensors if isinstance(tensor, ShardedTensor)]
+    if shards:
+        shards[0].context.communicator.before_write(shards)
+        shards[0].context.mark_written()
+
+
+def _sharded(values: Any) -> Iterator[ShardedTensor]:
+    """Yield the sharded operands. Only nested lists go through pytree, which is too slow for every op of a step."""
+    for value in values.values() if isinstance(values, dict) else values:
+        if isinstance(value, ShardedTensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from (leaf for leaf in tree_leaves(value) if isinstance(leaf, ShardedTensor))

@@ -1,0 +1,113 @@
+"""One rank's local shard of a tensor, and the interface through which ops reach the other ranks' shards."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from enum import Enum
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import torch
+
+from lightning_yafsdp.plan.span import Span
+
+if TYPE_CHECKING:
+    from lightning_yafsdp.tensor.replay import OpTrace
+
+ReductionKind = Literal["sum", "max", "min", "norm"]
+
+
+class Reduction(NamedTuple):
+    """A reduction of a full tensor to one number."""
+
+    kind: ReductionKind
+    order: float = 1.0  # of a norm
+
+
+class Caller(Enum):
+    """Whose code uses a sharded tensor at the moment. That tells whether plain operands are the same on all ranks."""
+
+    HOOK = "hook"  # Any other code, such as a callback.
+    MODEL = "model"  # A step method, in which any value may depend on the rank's batch.
+    UPDATE = "update"  # An optimizer's step after its closure, in which no value depends on the rank's batch.
+
+
+class ShardCommunicator(ABC):
+    """Communicates with the other ranks of the shard group on behalf of a ShardedTensor's ops.
+
+    With `optional`, a method returns None if the other ranks do not make the same call.
+    """
+
+    caller = Caller.HOOK
+    in_run = False
+
+    @abstractmethod
+    def gather(self, shard: "LocalShard", *, optional: bool) -> torch.Tensor | None:
+        """All-gather the full tensor, flattened, into new memory."""
+
+    def reduce(self, shards: Sequence["LocalShard"], reduction: Reduction, *, optional: bool) -> torch.Tensor | None:
+        """Return the reduction of each full tensor, or None to make the caller all-gather instead."""
+        return None
+
+    def all_reduce_overflow(self, flag: torch.Tensor) -> None:
+        raise RuntimeError("Sharded gradients can be unscaled only during a run of the Trainer.")
+
+    def is_addressable(self, shard: "LocalShard") -> bool:
+        """Whether other ranks can find their shard of this tensor without being at the same line of code."""
+        return False
+
+    def before_write(self, shards: Sequence["LocalShard"]) -> None:  # noqa: B027
+        """Called before any op changes these shards."""
+
+    def after_write(self) -> None:  # noqa: B027
+        """Called when that op is done."""
+
+    def before_collective(self, shard: "LocalShard") -> None:  # noqa: B027
+        """Called when the user passes the tensor to torch.distributed."""
+
+
+class ShardContext:
+    """The state that all local shards of one module share. If they outlive the run, `communicator` changes."""
+
+    def __init__(
+        self, shard_rank: int, shard_size: int, communicator: ShardCommunicator, was_built_in_full: bool = True
+    ) -> None:
+        self.shard_rank, self.shard_size = shard_rank, shard_size
+        self.communicator = communicator
+        self.was_built_in_full = was_built_in_full  # If not, no rank may have room for the full module.
+        self.patches: Any = None  # See `patch_torch_for`.
+        self.writes = 0  # An OpTrace is valid only until this count changes.
+        self.snapshots: dict[LocalShard, torch.Tensor] = {}  # See `ShardedTensor._snapshot`.
+
+    def mark_written(self) -> None:
+        """Invalidate all traces and snapshots, because a shard has changed."""
+        self.writes += 1
+        self.snapshots.clear()
+
+
+class LocalShard:
+    """This rank's range of a flattened tensor. All ShardedTensors that alias each other share one LocalShard."""
+
+    __slots__ = ("__weakref__", "context", "is_parameter", "origin", "span", "tensor", "trace")
+
+    def __init__(self, local: torch.Tensor, span: Span, context: ShardContext, origin: str, is_parameter: bool = False):
+        self.tensor = local  # plain and 1-D
+        self.span = span
+        self.context = context
+        self.origin = origin  # the name of the parameter that it is, or was computed from
+        self.is_parameter = is_parameter
+        self.trace: OpTrace | None = None  # how it was computed, if it is a temporary
+
+    @property
+    def held(self) -> range:
+        """The indices of this shard's elements in the flattened full tensor."""
+        return self.span.of(self.context.shard_rank)
+
+    def like(self, local: torch.Tensor) -> "LocalShard":
+        return LocalShard(local, self.span, self.context, self.origin)
+
+    def splits_like(self, other: "LocalShard") -> bool:
+        return self.span is other.span or self.span.splits_like(other.span)
+
+    def slice_of(self, full: torch.Tensor) -> torch.Tensor:
+        """Return this rank's range of a plain, full tensor. If that is contiguous, no other element is read."""
+        held = self.held
+        return full.reshape(-1)[held.start : held.stop]

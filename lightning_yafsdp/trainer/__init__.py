@@ -1,0 +1,4 @@
+"""The adapter between Lightning's Trainer and the runtime. No other subpackage imports Lightning.
+
+Its modules import each other as `from lightning_yafsdp.trainer.<module> import ...`, the form that pl.py redirects.
+"""

@@ -1,0 +1,170 @@
+"""The patches of Lightning's loops, for the moments that have no strategy hook. patches.py gives each one's reason."""
+
+import functools
+import logging
+import signal
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torchmetrics
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.precision import MixedPrecision, Precision
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from lightning_yafsdp.comm.negotiation import RequestKind
+from lightning_yafsdp.engine.engine import Engine
+from lightning_yafsdp.patches import Patch, Patches
+from lightning_yafsdp.runtime import Runtime
+from lightning_yafsdp.trainer._lightning_compat import checkpoint_connector, signal_connector
+
+log = logging.getLogger("lightning_yafsdp")
+
+SIGTERM, REQUEUE = 1, 2  # the bits of `NegotiationState.signals`
+
+
+def resume_as_rank_zero_does(trainer: Trainer, runtime: Runtime) -> None:
+    """Make this run restore from the path that rank 0 has resolved. Call it once the process group exists."""
+    once = runtime.patches.enter_context(Patches())
+
+    def resume_start(original: Callable[..., None], checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
+        once.close()
+        original(trainer.strategy.broadcast(checkpoint_path), *args, **kwargs)
+
+    once.wrap(Patch.RESUME_START, checkpoint_connector(trainer), resume_start)
+
+
+class LoopPatches:
+    """Patches one Trainer until the runtime closes the engine."""
+
+    def __init__(self, trainer: Trainer, runtime: Runtime, engine: Engine) -> None:
+        self._trainer, self._runtime, self._engine, self._checkpoints = trainer, runtime, engine, runtime.checkpoints
+        patches, epoch_loop, signals = runtime.patches, trainer.fit_loop.epoch_loop, signal_connector(trainer)
+        patches.wrap(Patch.RUN_STAGE, trainer, self._run_stage)
+        patches.wrap(Patch.ADVANCE, epoch_loop, self._advance)
+        patches.wrap(Patch.BROADCAST_SIGTERM, epoch_loop, lambda _: None)
+        patches.wrap(Patch.END_OF_TRAINING, trainer.fit_loop, self._end_training)
+        for loop in (epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+            patches.wrap(Patch.END_OF_EVALUATION, loop, self._end_evaluation)
+        patches.wrap(Patch.END_OF_PREDICTION, trainer.predict_loop, self._end_prediction)
+        patches.wrap(Patch.SIGTERM_HANDLER, signals, self._note_sigterm)
+        self._requeue: Callable[..., None] | None = patches.wrap(Patch.REQUEUE_HANDLER, signals, self._note_requeue)
+        patches.replace(Patch.METRIC_SYNC, torchmetrics.Metric, self._draining_metric_sync())
+        for callback in trainer.checkpoint_callbacks:
+            if getattr(callback, "save_last", None) == "link":
+                patches.wrap(Patch.LINK_CHECKPOINT, callback, self._link_if_saved)
+            if self._checkpoints.asynchronous and hasattr(callback, "file_exists"):
+                patches.wrap(Patch.FILE_EXISTS, callback, self._file_exists)
+        plugin = trainer.precision_plugin
+        if type(plugin) is MixedPrecision and plugin.scaler is None:
+            patches.replace(Patch.CLIP_GRADIENTS, plugin, functools.partial(Precision.clip_gradients, plugin))
+
+    # After each batch
+
+    def _advance(self, advance: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        try:
+            advance(*args, **kwargs)
+        except StopIteration:
+            self._engine.end_training_batch(more_to_come=False)
+            raise
+        self._engine.end_training_batch(more_to_come=not self._trainer.fit_loop.epoch_loop.done)
+        self._checkpoints.poll()
+        self.act_on_signals()
+
+    def act_on_signals(self) -> bool:
+        """Call this only between steps, right after a negotiation. Return True if it took a collective."""
+        signals = self._engine.scheduler.agreed_os_signals
+        if signals & SIGTERM:
+            signal_connector(self._trainer).received_sigterm = True
+        if not signals & REQUEUE or self._requeue is None:
+            return False
+        requeue, self._requeue = self._requeue, None
+        requeue(self._trainer.strategy.cluster_environment.requeue_signal, None)  # type: ignore[attr-defined]
+        return True
+
+    def _note_sigterm(self, *_: Any) -> None:
+        log.info("Rank %d received SIGTERM. All ranks stop after this batch.", self._trainer.global_rank)
+        self._engine.scheduler.own_os_signals |= SIGTERM
+
+    def _note_requeue(self, *_: Any) -> None:
+        self._engine.scheduler.own_os_signals |= REQUEUE
+
+    # At the end of a loop
+
+    def _run_stage(self, run: Callable[[], Any]) -> Any:
+        try:
+            result = run()
+            if not self._trainer.predicting:  # As under DDP, prediction returns its results in spite of a signal.
+                self._stop_if_terminated()
+            return result
+        except BaseException as error:
+            orderly = isinstance(error, SIGTERMException) and self._trainer.received_sigterm
+            if orderly:
+                # Lightning would exit with 0, and a job scheduler would conclude that the job has finished.
+                error.code = 128 + signal.SIGTERM  # type: ignore[attr-defined]
+                self._engine.drain(RequestKind.BARRIER, "stopping after SIGTERM")
+            self._runtime.fail(error, orderly=orderly)
+            if self._runtime.options.start_method != "popen":  # Spawned ranks exit without a teardown.
+                self._runtime.abandon_saves()
+            raise
+
+    def _end_training(self, on_train_end: Callable[[], None]) -> None:
+        self._stop_if_terminated()
+        self._checkpoints.wait()
+        on_train_end()
+
+    def _stop_if_terminated(self) -> None:
+        """After the last batch, no other negotiation would carry a signal."""
+        if self._runtime.engine is not self._engine:  # A hook has started another run, whose end closed the engine.
+            return
+        self._engine.drain(RequestKind.BARRIER, "ending the run")
+        self.act_on_signals()
+        if self._trainer.received_sigterm:
+            raise SIGTERMException
+
+    def _end_evaluation(self, method: Callable[[], Any]) -> Any:
+        self._end_loop()
+        if self._trainer.received_sigterm:  # Ranks that had batches left have raised it already.
+            raise SIGTERMException
+        return method()
+
+    def _end_prediction(self, method: Callable[[], Any]) -> Any:
+        self._end_loop()
+        return method()
+
+    def _end_loop(self) -> None:
+        self._engine.drain(RequestKind.LOOP_END, "ending an evaluation loop")
+        if self.act_on_signals():
+            self._end_loop()  # The other ranks may have batches left.
+
+    # Callbacks and metrics
+
+    def _link_if_saved(self, link: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if self._runtime.allows_collectives():  # Otherwise the checkpoint was not written.
+            self._checkpoints.wait()
+            link(*args, **kwargs)
+
+    def _file_exists(self, exists: Callable[..., bool], filepath: str | Path, *args: Any, **kwargs: Any) -> bool:
+        if self._runtime.allows_collectives():
+            self._trainer.strategy.barrier()  # Another rank's exception ends this barrier, but not the wait below.
+            self._checkpoints.wait_for(filepath)
+        return exists(filepath, *args, **kwargs)
+
+    def _draining_metric_sync(self) -> Callable[..., None]:
+        sync = torchmetrics.Metric.sync
+
+        @functools.wraps(sync)
+        def drain_then_sync(
+            metric: Any,
+            dist_sync_fn: Any = None,
+            process_group: Any = None,
+            should_sync: bool = True,
+            *args: Any,
+            **kwargs: Any,
+        ) -> None:
+            should_sync = should_sync and self._runtime.allows_collectives()
+            if should_sync and not self._trainer.interrupted:
+                self._engine.drain(RequestKind.LOOP_END, "synchronizing a metric")
+            sync(metric, dist_sync_fn, process_group, should_sync, *args, **kwargs)
+
+        return drain_then_sync

@@ -1,0 +1,51 @@
+"""Users can see the overlap."""
+
+import lightning as L
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lightning_yafsdp import CommunicationMonitor
+from ranks import make_trainer, run_ranks
+
+
+class Model(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4)))
+
+    def training_step(self, batch):
+        return self.blocks(batch).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def fit(strategy, monitor, count):
+    trainer = make_trainer(strategy, count, callbacks=[monitor])
+    trainer.fit(Model(), DataLoader(torch.randn(12, 8)))
+    return trainer
+
+
+@pytest.mark.any_device
+def test_traces_name_the_layers_and_the_monitor_logs_and_draws(tmp_path):
+    picture = tmp_path / "pictures" / "streams.png"
+
+    def work():
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            trainer = fit("yafsdp", CommunicationMonitor(picture=str(picture)), 2)
+        return float(trainer.callback_metrics["communication_wait"]), {event.name for event in profile.events()}
+
+    for share, names in run_ranks(work, checked=False):
+        assert 0 < share < 1
+        labels = ("the all-gather of blocks.2", "wait for the all-gather of blocks.2", "the reduce-scatter of blocks.2")
+        assert {f"yafsdp: {label}" for label in labels} <= names
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_monitor_refuses_what_it_cannot_do():
+    with pytest.raises(ValueError, match="every_n_batches=0"):
+        CommunicationMonitor(every_n_batches=0)
+    with pytest.raises(ValueError, match='strategy="yafsdp"'):
+        fit("auto", CommunicationMonitor(), 1)

@@ -1,0 +1,163 @@
+"""What a step costs once the order of the layers is known."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import programs
+from lightning_yafsdp._torch_compat import storage_id
+from lightning_yafsdp.comm import context
+from lightning_yafsdp.comm.collectives import NativeCollectives
+from lightning_yafsdp.comm.streams import Streams
+from lightning_yafsdp.plan import costs
+from programs import Model, Program
+from ranks import run_ranks
+
+STEPS, STEADY = 5, slice(2, 4)  # The last step prefetches nothing.
+PROGRAMS = {
+    "shallow": Program(steps=STEPS, hidden=(8, 20, 5)),
+    "deep": Program(steps=STEPS, hidden=(8, 20, 5, 12) * 3, optimizer="foreach"),
+    "zero 2": Program(steps=STEPS, zero_stage=2, optimizer="fused"),
+    "recomputed": Program(steps=STEPS, recomputed=3, direct=True, set_to_none=False),
+    "frozen and clipped": Program(steps=STEPS, frozen=(0, 3), clip=0.5),
+    "sent directly": Program(steps=STEPS, hidden=(8, 20, 5), set_to_none=False),
+    "replicated": Program(steps=STEPS, ranks=4, shard_size=2, hidden=(8, 20, 5)),
+}
+
+
+class Step(NamedTuple):
+    sent: Counter  # bytes, by collective
+    jobs: Counter
+    negotiations: int
+    memory: dict  # the storages that jobs touched, which are held so that none can pass for an earlier one
+    read_back: list
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self, note):
+        super().__init__()
+        self._note = note
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if any(cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for cls in types):
+            return NotImplemented
+        result = func(*args, **(kwargs or {}))
+        self._note(func, _tensors((args, kwargs)), _tensors(result))
+        return result
+
+
+def _tensors(tree):
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+class Observed(Model):
+    """A step lasts from one batch's start to the next one's."""
+
+    step = None
+
+    def on_train_start(self):
+        self.engine, self.steps, self.negotiations = self.trainer.strategy._engine, [], []
+
+    def on_train_batch_start(self, *_):
+        self.step = Step(Counter(), Counter(), self.engine.scheduler.negotiations, {}, [])
+        self.steps.append(self.step)
+
+    def note_job(self, step, func, tensors, results):
+        if func.namespace == "c10d":
+            step.sent[func.overloadpacket.__name__] += min(tensor.nbytes for tensor in tensors)
+        else:  # Only what it makes or writes counts, since gloo's reduce-scatter reads a temporary of its own.
+            tensors = [] if func.is_view else results
+        step.memory.update({storage_id(tensor): tensor.untyped_storage() for tensor in tensors})
+
+    def note_compute(self, func, tensors, _):
+        # The model is in float64. Optimizers count their steps in float32, on the host.
+        reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.intersection(func.tags)
+        if self.step and reads and any(tensor.dtype != torch.float32 for tensor in tensors):
+            self.step.read_back.append(str(func))
+
+
+def observe(program, patch, *, native):
+    model, submit = Observed(program), Streams.submit
+
+    def submit_observed(streams, kind, unit, work, *, reason):
+        step = model.step
+        step.jobs[kind, unit] += 1
+
+        def observed():
+            with Operators(lambda *seen: model.note_job(step, *seen)):
+                work()
+
+        return submit(streams, kind, unit, observed, reason=reason)
+
+    def noting(name):
+        method = getattr(torch.Tensor, name)
+        return lambda *args, **kwargs: (model.step and model.step.read_back.append(name), method(*args, **kwargs))[1]
+
+    patch.setattr(Streams, "submit", submit_observed)
+    if native:
+        patch.setattr(context, "collectives_for", lambda *_: NativeCollectives)
+    for name in ("tolist", "numpy", "cpu"):  # No operator shows these on the CPU.
+        patch.setattr(torch.Tensor, name, noting(name))
+    with Operators(model.note_compute):
+        programs.train(model)
+    steps, engine = model.steps, model.engine
+    earlier = {identity for step in steps[: STEADY.start] for identity in step.memory}
+    return {
+        "plan": engine.plan,
+        "predicted": costs.traffic(engine.plan, engine.num_kept, replicas=program.ranks // engine.plan.shard_size),
+        "steps": [
+            step._replace(memory=set(step.memory) - earlier, negotiations=following.negotiations - step.negotiations)
+            for step, following in zip(steps[STEADY], steps[STEADY.start + 1 :], strict=False)
+        ],
+    }
+
+
+@pytest.fixture(scope="module")
+def runs():
+    def work(count):
+        found = {}
+        for name, program in PROGRAMS.items():
+            if program.ranks == count:
+                with pytest.MonkeyPatch.context() as patch:
+                    found[name] = observe(program, patch, native=name != "sent directly")
+        return found
+
+    return run_ranks(lambda: work(2), 2, checked=False)[1] | run_ranks(lambda: work(4), 4, checked=False)[1]
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_it_sends_what_the_plan_predicts(name, runs):
+    plan, predicted = runs[name]["plan"], runs[name]["predicted"]
+    # Between two ranks, each sends one chunk for a gather or reduce, and the tensor's size for an all-reduce.
+    expected = Counter(
+        _allgather_base_=predicted.all_gather,
+        _reduce_scatter_base_=predicted.reduce_scatter,
+        allreduce_=predicted.all_reduce,
+    )
+    if name == "sent directly":
+        expected = Counter(send=predicted.total, recv_=predicted.total)
+    for step in runs[name]["steps"]:
+        assert step.sent == expected
+        for unit in plan.units:
+            assert step.jobs["reduce-scatter", unit.name] == sum(flat.trainable for flat in unit.flats)
+            assert step.jobs["all-gather", unit.name] <= 2 * len(unit.flats)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_communication_touches_no_new_memory(name, runs):
+    assert [step.memory for step in runs[name]["steps"]] == [set(), set()]
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_nothing_is_read_back(name, runs):
+    assert [step.read_back for step in runs[name]["steps"]] == [[], []]
+
+
+def test_negotiations_do_not_grow_with_depth(runs):
+    shallow, deep = ([step.negotiations for step in runs[name]["steps"]] for name in ("shallow", "deep"))
+    assert shallow == deep
+    assert 0 < max(deep) <= 6

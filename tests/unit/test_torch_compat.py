@@ -1,0 +1,126 @@
+"""What the package assumes of torch's private names. A new torch that breaks one fails here, by name."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_yafsdp import _torch_compat as compat
+from lightning_yafsdp.patches import Patch, Patches
+from ranks import rank, run_ranks
+
+
+def test_a_storages_use_count_follows_its_views():
+    base = torch.zeros(4)
+    storage = compat.storage_id(base)
+    idle = compat.storage_users(storage)
+    view = base[1:]
+    assert compat.storage_id(view) == storage and compat.storage_users(storage) == idle + 1
+    del view
+    assert compat.storage_users(storage) == idle
+
+
+def test_a_detached_tensor_shares_its_version():
+    base = torch.zeros(4)
+    compat.detached_as(torch.Tensor, base).add_(1)
+    assert compat.version(base) == 1 and base.sum() == 4
+
+
+def test_autograd_tells_which_backward_runs_and_drops_the_callback_of_a_failed_one():
+    seen, x = [], torch.ones(1, requires_grad=True)
+
+    def loss(fail=False):
+        def hook(_):
+            def ending():
+                seen.append("end")
+
+            seen.append((compat.in_backward(), compat.backward_fills_all_grads()))
+            compat.after_backward(ending)
+            loss.ending = weakref.ref(ending)
+
+        early, late = (y := x * 2), y * 2
+        late.register_hook(hook)
+        early.register_hook(lambda _: 1 / 0 if fail else None)
+        return late
+
+    loss().backward()
+    torch.autograd.grad(loss(), x)
+    with pytest.raises(ZeroDivisionError):
+        loss(fail=True).backward()
+    gc.collect()
+    assert seen == [(True, True), "end", (True, False), "end", (True, True)]
+    assert loss.ending() is None and not compat.in_backward()
+
+
+def test_the_inputs_of_a_backward_pass_can_be_replaced():
+    x, other = torch.ones((), requires_grad=True), torch.ones((), requires_grad=True)
+    with Patches() as patches:
+        patches.wrap(Patch.RUN_BACKWARD, torch.autograd, compat.mapping_backward_inputs(lambda _: x))
+        assert torch.autograd.grad(3 * x, other) == (3,)
+        (2 * x).backward(inputs=[other])
+    assert x.grad == 2 and other.grad is None
+
+
+def test_enclosing_hooks_and_transforms_are_visible():
+    assert compat.PassingPackHook().enclosing is None and not compat.in_function_transform()
+    with torch.autograd.graph.saved_tensors_hooks(abs, id):
+        assert compat.PassingPackHook().enclosing == (abs, id)
+    assert torch.func.grad(lambda x: x * compat.in_function_transform())(torch.ones(())) == 1
+
+
+def test_a_parameter_becomes_another_and_keeps_its_hooks_while_a_graph_holds_it():
+    param, fired = nn.Parameter(torch.zeros(2)), []
+    param.register_hook(lambda grad: fired.append("gradient"))
+    param.register_post_accumulate_grad_hook(lambda _: fired.append("accumulated"))
+    graph, reference = param.square().sum(), weakref.ref(param)
+    compat.swap_contents(param, nn.Parameter(torch.ones(3)), {"tag": 1})
+    param.sum().backward()
+    assert param.tolist() == [1, 1, 1] and param.tag == 1 and reference() is param and graph.item() == 0
+    assert fired == ["gradient", "accumulated"]
+
+
+def test_a_wrapped_call_includes_hooks_and_stays_out_of_copies():
+    module, calls = nn.Linear(2, 2), []
+    before = set(vars(module))
+    wrap = compat.CallWrapper(module, lambda x: (calls.append("wrapper"), wrap.eager(x))[1])
+    for clone in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
+        nn.init.zeros_(clone.weight)
+        assert clone(torch.ones(2)).equal(clone.bias)
+    module.register_forward_hook(lambda *_: calls.append("hook"))
+    module(torch.ones(2))
+    wrap.remove()
+    assert calls == ["wrapper", "hook"] and set(vars(module)) == before
+
+
+def test_stock_optimizers_are_recognised_after_a_compilation():
+    torch.compile(lambda: None, backend="eager")
+    params = [nn.Parameter(torch.ones(1))]
+    changed = type("Changed", (torch.optim.AdamW,), {"_init_group": lambda *_: None})
+    assert compat.steps_like(torch.optim.AdamW(params), torch.optim.Adam)
+    assert not compat.steps_like(changed(params), torch.optim.Adam)
+
+
+def test_the_compiler_can_be_handed_on():
+    graphs, compilers = [], []
+    compat.hide_from_compiler()
+
+    @torch.compiler.disable(recursive=False)
+    def look():
+        compilers.append(compat.current_compiler())
+
+    torch.compile(lambda: look(), backend=lambda graph, _: graphs.append(graph) or graph)()
+    assert compilers[0] is not None and compat.current_compiler() is None and not graphs
+    assert compat.call_under(compilers[0], lambda x: x + 1, (torch.zeros(1),), {}) == 1 and len(graphs) == 1
+
+
+def test_all_process_groups_of_a_rank_can_be_listed():
+    def work():
+        torch.distributed.init_process_group("gloo", rank=rank(), world_size=2)
+        first_alone = torch.distributed.new_group([0])
+        assert compat.all_process_groups() == [torch.distributed.group.WORLD, first_alone][: 2 - rank()]
+
+    run_ranks(work)
