@@ -6,7 +6,9 @@ Each name is looked up or declared through `_names`, so that `check` can refuse 
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Collection
+import sys
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, ParamSpec, TypeVar
 
@@ -32,6 +34,7 @@ def check() -> None:
     import torch.distributed.checkpoint
 
     _names.expect(torch, "_dynamo.trace_rules.add", "distributed.checkpoint.filesystem._StorageInfo")
+    _names.expect(torch, "distributed.checkpoint._state_dict_stager.StateDictStager")
     optimizer = torch.optim.SGD([torch.empty(0, device="meta")])
     _names.expect(optimizer, "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
     _names.check()
@@ -48,6 +51,9 @@ version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 detached_as: Callable[[type, torch.Tensor], torch.Tensor] = _get("Tensor._make_subclass")
 # A subclass instance that has no memory of its own, and the `__torch_function__` that leaves all functions alone.
 make_wrapper: Callable[..., Any] = _get("Tensor._make_wrapper_subclass")
+# Without this, C++ code that asks such an instance for its memory gets a null pointer. With it, it gets this error.
+forbid_data_pointer: Callable[[torch.Tensor], None] = _get("_C._set_throw_on_mutable_data_ptr")
+NO_DATA_POINTER = "Cannot access data pointer of Tensor"
 no_torch_function: Any = _get("_C._disabled_torch_function_impl")
 without_torch_function: Callable[[], Any] = _get("_C.DisableTorchFunctionSubclass")
 # The value of `F.linear`, unless a library has replaced it.
@@ -62,13 +68,28 @@ foreach_type_lists: tuple[list[type], ...] = (
 IS_PARAMETER = "_is_param"
 gradient_hooks: Callable[[torch.Tensor], Any] = operator.attrgetter("_backward_hooks")
 post_accumulate_hooks: Callable[[torch.Tensor], Any] = operator.attrgetter("_post_accumulate_grad_hooks")
-_names.expect(torch.Tensor, "_version", "_backward_hooks", "_post_accumulate_grad_hooks")
+_names.expect(torch.Tensor, "_base", "_version", "_backward_hooks", "_post_accumulate_grad_hooks")
 
 tree_leaves: Callable[..., list[Any]] = _get("utils._pytree.tree_leaves")
 tree_map: Callable[..., Any] = _get("utils._pytree.tree_map")
 tree_map_only: Callable[..., Any] = _get("utils._pytree.tree_map_only")
 
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this one is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 _swap_tensor_impl = _get("_C._swap_tensor_impl")
+
+
+_no_python_dispatch = _get("_C._DisableTorchDispatch")
+
+
+def set_geometry(wrapper: torch.Tensor, like: torch.Tensor) -> None:
+    """Give a subclass instance that has no memory the sizes, strides and offset of another tensor."""
+    with _no_python_dispatch():
+        wrapper.as_strided_(like.shape, like.stride(), like.storage_offset())
 
 
 def swap_contents(param: torch.Tensor, source: torch.Tensor, attributes: dict[str, Any]) -> None:
@@ -160,10 +181,13 @@ def in_backward() -> bool:
     return _graph_task_id() != -1
 
 
-def mapping_backward_inputs(replace: Callable[[Any], Any]) -> Callable[..., Any]:
-    """Return a wrapper for the entry to autograd's engine that passes each of its `inputs` through `replace`."""
+def entering_backward(note: Callable[[Any, Any, bool], None], replace: Callable[[Any], Any]) -> Callable[..., Any]:
+    """Return a wrapper for the entry to autograd's engine. It passes each of its `inputs` through `replace`. If the
+    pass is going to fill `.grad`, it first calls `note` with the outputs, their gradients and `create_graph`."""
 
     def run_mapped(run: Any, outputs: Any, grads: Any, keep: bool, create: bool, inputs: Any, *a: Any, **k: Any) -> Any:
+        if k["accumulate_grad"]:
+            note(outputs, grads, create)
         return run(outputs, grads, keep, create, tuple(map(replace, inputs)), *a, **k)
 
     return run_mapped
@@ -189,6 +213,30 @@ class PassingPackHook:
         """Whether the hooks that are in force now are of this class."""
         hooks = _top_hooks(False)
         return hooks is not None and isinstance(hooks[0], PassingPackHook)
+
+
+# The function to which `checkpoint` passes the code that it will run again. Later releases add a suffix to its name.
+CHECKPOINT_SET_UP = "_checkpoint_without_reentrant_generator"
+CHECKPOINT_SET_UP += "_impl" if hasattr(checkpoint, f"{CHECKPOINT_SET_UP}_impl") else ""
+_names.expect(checkpoint, CHECKPOINT_SET_UP)
+_StopRecomputation = _names.get(checkpoint, "_StopRecomputationError")
+
+
+class _FinishingPackHook(PassingPackHook):
+    """Passes tensors on to a recomputation's hook, and ignores its signal to stop."""
+
+    def __call__(self, tensor: torch.Tensor) -> Any:
+        with suppress(_StopRecomputation):
+            return self.enclosing[0](tensor)
+        return tensor.detach()
+
+
+@contextmanager
+def without_early_stop() -> Iterator[None]:
+    """Within a recomputation by `checkpoint`, run the block to its end, and not only until the last tensor is saved."""
+    pack = _FinishingPackHook()
+    with torch.autograd.graph.saved_tensors_hooks(pack, pack.enclosing[1]):
+        yield
 
 
 # The compiler
@@ -244,9 +292,14 @@ def has_compiled_part(module: nn.Module) -> bool:
 parameter_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
 buffer_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
 _names.expect(nn.Module(), "_parameters", "_buffers", "_modules", "_call_impl", "_compiled_call_impl")
+_names.expect(nn.Module(), "_forward_hooks_with_kwargs")
 _names.expect(nn.Conv1d, "_conv_forward")
 _names.expect(nn.RNN(1, 1, device="meta"), "_flat_weights", "_flat_weights_names")
 _names.expect(nn.Module(), "_load_from_state_dict", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+
+
+# The Python module that compiles an `nn.Module` to TorchScript, or None in a release without TorchScript.
+script_compiler: Any = getattr(torch.jit, "_recursive", None)
 
 
 def loading_code_of(module: nn.Module) -> list[Callable[..., Any]]:
@@ -258,9 +311,13 @@ def has_load_hooks(module: nn.Module) -> bool:
     return bool(module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
 
 
+def is_marked_ignored(param: torch.Tensor) -> bool:
+    return getattr(param, "_ddp_ignored", False)
+
+
 def ignored_by_ddp(module: nn.Module) -> Collection[str]:
     """The names of the parameters and buffers that DDP would leave alone."""
-    marked = {name for name, param in module.named_parameters() if getattr(param, "_ddp_ignored", False)}
+    marked = {name for name, param in module.named_parameters() if is_marked_ignored(param)}
     return marked | set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
@@ -274,6 +331,9 @@ def refresh_flat_weights(module: nn.RNNBase) -> None:
     module._flat_weights = [getattr(module, name, None) for name in module._flat_weights_names]
 
 
+_NO_HOOK = -1  # No hook has this id.
+
+
 class CallWrapper:
     """Sends a module's calls, hooks included, through `wrapper`.
 
@@ -282,11 +342,11 @@ class CallWrapper:
     """
 
     def __init__(self, module: nn.Module, wrapper: Callable[..., Any]) -> None:
-        self._module, self._wrapper = module, _LeftOutOfCopies(wrapper)
+        self._module, self._wrapper = module, _CallSlot(module, wrapper)
         self.compiled: Callable[..., Any] | None = None
         self.eager: Callable[..., Any] = functools.partial(nn.Module._call_impl, module)
-        # Dynamo would skip the wrapper and trace `forward` if this were the stock method.
-        vars(module)["_call_impl"] = self.eager
+        # Dynamo would skip the wrapper and trace `forward` if all tables of hooks were empty. This entry does nothing.
+        module._forward_hooks_with_kwargs[_NO_HOOK] = False
         self.renew()
 
     def renew(self) -> None:
@@ -297,13 +357,24 @@ class CallWrapper:
 
     def remove(self) -> None:
         self.renew()
-        del vars(self._module)["_call_impl"], vars(self._module)["_compiled_call_impl"]
+        del vars(self._module)["_compiled_call_impl"]
+        self._module._forward_hooks_with_kwargs.pop(_NO_HOOK, None)
         if self.compiled is not None:
             vars(self._module)["_compiled_call_impl"] = self.compiled
 
 
-class _LeftOutOfCopies(functools.partial[Any]):
-    """A function that is copied as None. Recurrent and parametrized modules copy their whole `__dict__`."""
+class _CallSlot:
+    """The wrapper as it sits in the module's `__dict__`, which libraries copy into modules of their own."""
+
+    def __init__(self, module: nn.Module, wrapper: Callable[..., Any]) -> None:
+        self._module, self._wrapper = module, wrapper
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # torch does not pass the module, so only the frame of `Module.__call__` tells whether it is a shallow copy.
+        called = sys._getframe(1).f_locals.get("self")
+        if called is not self._module and getattr(called, "_compiled_call_impl", None) is self:
+            return nn.Module._call_impl(called, *args, **kwargs)  # type: ignore[arg-type]
+        return self._wrapper(*args, **kwargs)
 
     def __reduce__(self) -> Any:
         return type(None), ()
@@ -355,6 +426,13 @@ def unwrap_storage(
     return storage._untyped_storage, getattr(torch, storage._pickle_storage_type()), storage.dtype
 
 
+def dcp_stager() -> type:
+    """The class that copies a state dict to the host for `dcp.async_save`."""
+    from torch.distributed.checkpoint._state_dict_stager import StateDictStager
+
+    return StateDictStager
+
+
 def dcp_storage_info(file: str, offset: int, length: int) -> Any:
     """The entry of a torch.distributed.checkpoint's metadata that says where an item's bytes are."""
     from torch.distributed.checkpoint.filesystem import _StorageInfo
@@ -371,6 +449,20 @@ _names.expect(_world, "pg_map")
 def all_process_groups() -> list[dist.ProcessGroup]:
     """Every group that this rank is a member of, including the default group and the user's."""
     return list(_world.pg_map)
+
+
+def is_group_of_this_job(group: Any) -> bool:
+    """Whether the group was made from the default group's ranks. Any other has a rendezvous store of its own."""
+    if group is dist.group.WORLD:
+        return True
+    return group in _world.pg_map and _root_store(group) is _root_store(dist.group.WORLD)
+
+
+def _root_store(group: Any) -> dist.Store:
+    store = _world.pg_map[group][1]
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store
 
 
 def nccl_options(timeout: timedelta) -> Any:

@@ -1,6 +1,7 @@
 """The strategy's options, checked once."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
@@ -23,6 +24,7 @@ class Options:
     zero_stage: Literal[2, 3] = 3
     activation_checkpointing: int | Literal["all"] = 0
     memory_budget: int | None = None
+    broadcast_buffers: bool = True
     # The engine compares the `repr` between ranks, so it leaves out the options that the engine does not use.
     shard_size: int | Literal["node"] | None = field(default=None, repr=False)
     checkpoint_format: Literal["file", "distributed"] = field(default="file", repr=False)
@@ -38,6 +40,7 @@ class Options:
         _one_of(given, "zero_stage", 2, 3)
         _one_of(given, "checkpoint_format", "file", "distributed")
         _one_of(given, "async_checkpoint", False, True)
+        _one_of(given, "broadcast_buffers", False, True)
         _one_of(given, "start_method", "popen", "spawn", "fork", "forkserver")
         _count(given, "activation_checkpointing", 0, "all")
         _count(given, "shard_size", 1, "node", None)
@@ -52,14 +55,36 @@ class Options:
         return cls(**given | converted)
 
 
+# The arguments of DDPStrategy that mean nothing here, each with what to do instead.
+_DDP_ONLY = {
+    name: advice
+    for names, advice in {
+        ("bucket_cap_mb", "bucket_cap_mb_list"): "Each layer is one collective. To change their size, use `layers`.",
+        ("gradient_as_bucket_view",): "Gradients are always views of their shard, so leave it out.",
+        ("static_graph",): "The order of the layers is learned in the first step, and may change, so leave it out.",
+        ("ddp_comm_hook", "ddp_comm_state", "ddp_comm_wrapper", "model_averaging_period"): (
+            "Gradients are reduce-scattered without buckets or hooks. To send less between nodes, use `shard_size`."
+        ),
+        ("mixed_precision",): 'Use `Trainer(precision="bf16-mixed")`.',
+        ("process_group", "device_mesh"): "All ranks take part. To shard over fewer of them, use `shard_size`.",
+        ("device_ids", "output_device"): "Use `Trainer(devices=...)`.",
+        ("init_sync",): "Every rank starts from its shard of rank 0's weights, so leave it out.",
+    }.items()
+    for name in names
+}
+
+
 def refusing_unknown_options(init: Init) -> Init:
     """Raise a helpful error for an unknown keyword. With `**kwargs`, LightningCLI would offer DDPStrategy's options."""
     known = [option.name for option in fields(Options)]
+    accepted = inspect.signature(init).parameters
 
     @functools.wraps(init)
     def checked(*args: Any, **given: Any) -> None:
         for name in given:
-            if name not in known:
+            if name in _DDP_ONLY:
+                raise ValueError(f"YaFSDPStrategy has no option {name}, which is DDP's. {_DDP_ONLY[name]}")
+            if name not in accepted:
                 hint = "".join(f" Did you mean {match}?" for match in get_close_matches(name, known, n=1))
                 raise ValueError(f"YaFSDPStrategy has no option {name}.{hint} Its options are {', '.join(known)}.")
         init(*args, **given)

@@ -5,6 +5,7 @@ The engine also changes the user's own modules, parameters and optimizers during
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from contextlib import ExitStack
 from enum import Enum
@@ -31,16 +32,43 @@ class Patch(Enum):
     def __init__(self, target: str, undone: Undone) -> None:
         self.target, self.undone = target, undone
 
+    def name_in(self, owner: Any) -> str:
+        """Return the patched attribute's name. Raise if the installed release lacks it."""
+        name = self.target.rpartition(".")[2]
+        if not hasattr(owner, name):
+            raise unsupported_release([self.target])
+        return name
+
     # `torch.func.grad` refuses to run under any saved-tensor hooks, and can do without ours.
     DISABLE_SAVED_TENSOR_HOOKS = "torch.autograd.graph.disable_saved_tensors_hooks", Undone.WITH_RUN
-    # Among the `inputs` of a backward pass, an unsharded parameter must stand for the sharded one.
+    # Among a backward pass's `inputs`, an unsharded parameter must stand for the sharded one. Its loss is compared too.
     RUN_BACKWARD = "torch.autograd._engine_run_backward", Undone.WITH_RUN
+    # A layer that checkpoints a part of its own forward needs its weights when that part runs again in backward.
+    CHECKPOINT = "torch.utils.checkpoint._checkpoint_without_reentrant_generator*", Undone.WITH_RUN
+    # The same holds with `use_reentrant=True`.
+    REENTRANT_CHECKPOINT = "torch.utils.checkpoint.CheckpointFunction.apply", Undone.WITH_RUN
+    # A custom autograd Function may read attributes of the tensors that it saves, which saved-tensor hooks lose.
+    SAVE_FOR_BACKWARD = "torch.autograd.function.BackwardCFunction.save_for_backward", Undone.WITH_RUN
+    # This gives those attributes back.
+    SAVED_TENSORS = "torch.autograd.function.BackwardCFunction.saved_tensors", Undone.WITH_RUN
+    # A rank must serve the other ranks before it blocks in a collective, a send or a receive of the user's.
+    COLLECTIVES = "torch.distributed.ProcessGroup.*", Undone.WITH_RUN
+    # `batch_isend_irecv` opens an NCCL group here. The rank must serve the others before that.
+    START_COALESCING = "torch.distributed.ProcessGroup._start_coalescing", Undone.WITH_RUN
+    # After this, calls are served one by one again.
+    END_COALESCING = "torch.distributed.ProcessGroup._end_coalescing", Undone.WITH_RUN
+    # Creating a process group blocks in the same way.
+    NEW_GROUP = "torch.distributed.distributed_c10d._new_group_with_tag", Undone.WITH_RUN
+    # A scripted module reads its parameters from C++, so one with sharded parameters is refused.
+    SCRIPT_MODULE = "torch.jit._recursive.create_script_module", Undone.WITH_RUN
     # A layer that registers an unsharded parameter under another name must get the sharded one.
     PARAMETER_REGISTRATION = "torch.nn.modules.module.register_module_parameter_registration_hook", Undone.WITH_RUN
     # A sharded tensor has no memory to share, so `param.data = sharded` must assign a full copy.
     PARAMETER_DATA = "torch.nn.Parameter.data", Undone.WITH_TENSORS
     # The same assignment to any other tensor must raise, or that tensor would get a null pointer.
     TENSOR_DATA_CHECK = "aten::_has_compatible_shallow_copy_type", Undone.WITH_TENSORS
+    # `dcp.async_save` must stage a full copy. From torch 2.16 it would save uninitialized memory instead.
+    STAGE_TENSOR = "StateDictStager._offload_tensor", Undone.WITH_TENSORS
     # Optimizers and gradient clipping use their multi-tensor forms only for the listed types.
     FOREACH_TYPES = "torch.optim.optimizer._foreach_supported_types", Undone.WITH_TENSORS
     # `torch.compile` must not trace this package. The entry affects no other code, and Dynamo cannot remove it.
@@ -48,7 +76,7 @@ class Patch(Enum):
     # `yafsdp plan` must count what a GPU's fused kernel saves, not what the CPU's fallback does.
     ATTENTION = "torch.nn.functional.scaled_dot_product_attention", Undone.AFTER_USE
 
-    # A rank must serve the other ranks' requests before it blocks in a metric's collective.
+    # After a failure the other ranks may be gone, so a metric that a callback computes must not wait for them.
     METRIC_SYNC = "torchmetrics.Metric.sync", Undone.WITH_RUN
 
     # Each rank looks for the checkpoint on its own disk, and all must load the one that rank 0 found.
@@ -80,19 +108,24 @@ class Patch(Enum):
 class Patches(ExitStack):
     """Patches that are in force. Closing it undoes them in reverse order."""
 
-    def replace(self, patch: Patch, owner: Any, value: Any) -> None:
-        """Set the attribute that the patch's target ends with, on a module, a class or an instance."""
-        name = _attribute(patch, owner)
+    def replace(self, patch: Patch, owner: Any, value: Any, *, name: str | None = None) -> None:
+        """Set the attribute that the patch's target ends with, on a module, a class or an instance.
+
+        `name` is for a target that ends with an asterisk.
+        """
+        name = name or patch.name_in(owner)
         if name in vars(owner):
             self.callback(setattr, owner, name, vars(owner)[name])
         else:
             self.callback(delattr, owner, name)
         setattr(owner, name, value)
 
-    def wrap(self, patch: Patch, owner: Any, wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    def wrap(
+        self, patch: Patch, owner: Any, wrapper: Callable[..., Any], *, name: str | None = None
+    ) -> Callable[..., Any]:
         """Send the calls of a function or an instance's method to `wrapper(original, ...)`. Return the original."""
-        original = getattr(owner, _attribute(patch, owner))
-        self.replace(patch, owner, functools.partial(wrapper, original))
+        original = getattr(owner, name or patch.name_in(owner))
+        self.replace(patch, owner, _Wrapped(wrapper, original), name=name)
         return original
 
     def add(self, patch: Patch, *, undo: Callable[[], object]) -> None:
@@ -101,8 +134,8 @@ class Patches(ExitStack):
         self.callback(undo)
 
 
-def _attribute(patch: Patch, owner: Any) -> str:
-    name = patch.target.rpartition(".")[2]
-    if not hasattr(owner, name):
-        raise unsupported_release([patch.target])
-    return name
+class _Wrapped(functools.partial[Any]):
+    """A patched method. A copy or a pickle of its object is no part of the run, so that gets the original."""
+
+    def __reduce__(self) -> Any:
+        return operator.itemgetter(0), (self.args,)

@@ -11,7 +11,7 @@ Note [Aborting NCCL].
 import logging
 import sys
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -28,11 +28,14 @@ from lightning_yafsdp.comm.errors import SEE_DOCS
 from lightning_yafsdp.comm.fault.store_barrier import store_barrier
 from lightning_yafsdp.comm.host_group import HostGroup
 from lightning_yafsdp.comm.negotiation import RequestKind
+from lightning_yafsdp.comm.streams import Wait
 from lightning_yafsdp.deferred_init import Materializer
 from lightning_yafsdp.engine.engine import Engine, RunSettings
+from lightning_yafsdp.engine.user_collectives import AT_A_BARRIER
 from lightning_yafsdp.options import Options
 from lightning_yafsdp.patches import Patches
 from lightning_yafsdp.plan.mesh import Mesh
+from lightning_yafsdp.tensor import ShardedTensor
 
 log = logging.getLogger("lightning_yafsdp")
 
@@ -65,6 +68,7 @@ class Runtime:
     ) -> None:
         """`is_interrupted` says whether the adapter has seen an exception that `fail` may not have been told of."""
         self.options, self._mesh, self._global_step, self._is_interrupted = options, mesh, global_step, is_interrupted
+        self._stock_plugin = stock_plugin
         self.checkpoints = CheckpointManager(
             format=options.checkpoint_format,
             asynchronous=options.async_checkpoint,
@@ -75,8 +79,16 @@ class Runtime:
         # These belong to the run that is under way.
         self.comm: CommContext | None = None
         self.engine: Engine | None = None
-        self.patches = Patches()  # the adapter's, which are undone when the engine is closed
-        self._before_load: ModuleSnapshot | None = None
+        self.patches = Patches()  # the adapter's
+        self._sharded_parts: ModuleSnapshot | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, as of a module that leads to its Trainer, is no part of the run."""
+        callbacks = {"mesh": self._mesh, "global_step": self._global_step, "is_interrupted": self._is_interrupted}
+        return {"options": self.options, "stock_plugin": self._stock_plugin, **callbacks}
+
+    def __setstate__(self, arguments: dict[str, Any]) -> None:
+        Runtime.__init__(self, **arguments)
 
     # Set-up
 
@@ -91,49 +103,73 @@ class Runtime:
 
     @torch.inference_mode(False)
     def shard(
-        self, module: nn.Module, settings: RunSettings, convert: Callable[..., Any], loaded: Collection[str]
+        self,
+        module: nn.Module,
+        settings: RunSettings,
+        loaded: Collection[str],
+        *,
+        prepare: Callable[..., Any],
+        convert: Callable[..., Any],
     ) -> Engine:
         """Shard the module, and give values to the tensors that were built empty, except those named in `loaded`.
 
-        `convert(module)` changes the module's dtypes first.
+        `prepare(module)` may replace submodules first, and `convert(module)` change dtypes. A module that this run has
+        sharded already is sharded again only if its parts have changed, in a hook of a load or during training.
         """
         assert self.comm is not None
+        previous, gradients = self.engine, {p: p.grad for p in module.parameters() if isinstance(p.grad, ShardedTensor)}
+        self._close_if_changed(module)
+        if self.engine is not None:
+            return self.engine
+        prepare(module)
         host_group = self.comm.host_group
         materializer = Materializer(module, seed=host_group.broadcast(torch.initial_seed()), host_group=host_group)
         convert(module)
         self.engine = Engine(module, self.options, settings, self.comm)
         materializer.materialize(module, provided=loaded)
+        module.to(self.comm.device)
+        self._sharded_parts = ModuleSnapshot(module)
+        if previous is not None:
+            self.engine.continue_from(previous, gradients)
         return self.engine
 
-    def begin_load(self, module: nn.Module) -> None:
-        """Call this if the module was sharded only so that a checkpoint can be loaded into it."""
-        self._before_load = ModuleSnapshot(module)
-
     @torch.inference_mode(False)
-    def end_load(self, module: nn.Module) -> None:
-        """Close the engine if a hook of the load has added or replaced parameters, which DDP allows."""
-        before, self._before_load = self._before_load, None
-        if before is not None and self.engine is not None:
-            changed = (int(before.has_changed()),)
-            if self.engine.scheduler.barrier("ending a load", maxima=lambda: changed).maxima[0]:
-                self._drain("sharding the module again")  # A hook's all-gathers may still write to the buffers.
-                make_parameters_plain(module)
-                self._close_engine(may_unshard=False)
+    def _close_if_changed(self, module: nn.Module) -> None:
+        if self.engine is None or self._sharded_parts is None:
+            return
+        changed = (int(self._sharded_parts.has_changed()),)
+        if self.engine.scheduler.barrier("setting the strategy up", maxima=lambda: changed).maxima[0]:
+            self.engine.comm.join(Wait.MEMORY_IDLE)  # All-gathers may still write to the buffers.
+            make_parameters_plain(module)
+            self._close_engine(may_unshard=False)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Put off the all-reduce between replicas. Gradients are kept as shards, so each pass is reduce-scattered."""
+        if self.engine is None:
+            yield
+            return
+        scheduler = self.engine.scheduler
+        before, scheduler.all_reduce_grads = scheduler.all_reduce_grads, False
+        try:
+            yield
+        finally:
+            scheduler.all_reduce_grads = before
 
     # Collectives outside the schedule
 
     def collective(self, label: str, run: Callable[[], T], *, fallback: T, group: Any = None) -> T:
         """Serve the ranks that still need this one, then call `run`. Return `fallback` if they will not come."""
         if self.allows_collectives():
-            with self._not_hiding_failure("a collective"):
-                self._drain(label, group)
+            rendezvous = self.engine.user_collectives.enclosing(label, group) if self.engine else nullcontext()
+            with self._not_hiding_failure("a collective"), rendezvous:
                 return run()
         return fallback
 
     def barrier(self, run: Callable[[], None]) -> None:
         if self.comm is None and dist.is_initialized() and self.allows_collectives():
             store_barrier("at a barrier", self.options.timeout.total_seconds())
-        self.collective("at a barrier", run, fallback=None)
+        self.collective(AT_A_BARRIER, run, fallback=None)
 
     def may_save(self, path: str | Path) -> bool:
         """Return False, with a warning, if the ranks' shards may not fit together. Raise in the middle of an update."""
@@ -157,10 +193,9 @@ class Runtime:
             if wait:
                 self.checkpoints.wait()
 
-    def _drain(self, label: str, group: Any = None) -> None:
+    def _drain(self, label: str) -> None:
         if self.engine is not None and (self._failure is None or self._failure.is_orderly):
-            needs_all_ranks = group is None or group is dist.group.WORLD
-            self.engine.drain(RequestKind.BARRIER if needs_all_ranks else RequestKind.LOOP_END, label)
+            self.engine.drain(RequestKind.BARRIER, label)
 
     @contextmanager
     def _host_group(self, is_save: bool) -> Iterator[HostGroup]:
@@ -184,6 +219,8 @@ class Runtime:
             self._failure = _Failure(progress=self._progress(), is_orderly=orderly, allows_collectives=orderly or None)
         if self.comm is None or self._failure.is_orderly:
             return
+        if self.engine is not None:
+            self.engine.user_collectives.is_enabled = False
         if self.engine is not None and self.comm.uses_nccl:
             # Other ranks may have queued the rest of the agreed collectives, and can finish only if this one does.
             with suppress(Exception):
@@ -238,12 +275,14 @@ class Runtime:
             with self._not_hiding_failure("ending the run"):
                 self._drain("ending the run")
                 self.checkpoints.finish()
+                self.patches.close()
                 self._close_engine(may_unshard=failure is None)
                 barrier()  # A rank that closes its sockets early may discard data that others have yet to read.
         if comm is not None and failure is not None and not failure.is_orderly:  # The block above may have failed too.
             if not comm.finish_or_abort():
                 failure.progress = None
             self.abandon_saves()
+            self.patches.close()
             self._close_engine(may_unshard=False)
         if comm is not None:
             self.comm = None
@@ -252,8 +291,7 @@ class Runtime:
             failure.is_torn_down = True
 
     def _close_engine(self, *, may_unshard: bool) -> None:
-        engine, self.engine, self._before_load = self.engine, None, None
-        self.patches.close()
+        engine, self.engine, self._sharded_parts = self.engine, None, None
         if engine is not None:
             # Spawned ranks send the weights back to their parent, so there they must be full in any case.
             engine.close(unshard=may_unshard and (engine.was_built_in_full or self.options.start_method != "popen"))

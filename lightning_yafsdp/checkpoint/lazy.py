@@ -90,7 +90,7 @@ class LazyTensor(torch.Tensor):
         """Return a plain tensor that shares its memory with all other tensors of the storage."""
         return self._view(self.lazy_storage.materialize())
 
-    def _become_plain(self) -> torch.Tensor:
+    def become_plain(self) -> torch.Tensor:
         if type(self) is torch.Tensor:  # It appeared twice among the arguments, and is converted already.
             return self
         plain = self._materialize()
@@ -105,7 +105,7 @@ class LazyTensor(torch.Tensor):
         with compat.without_torch_function():
             if func in _METADATA_FUNCTIONS:
                 return func(*args, **(kwargs or {}))
-            args, kwargs = compat.tree_map_only(LazyTensor, LazyTensor._become_plain, (args, kwargs or {}))
+            args, kwargs = compat.tree_map_only(LazyTensor, LazyTensor.become_plain, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     @classmethod

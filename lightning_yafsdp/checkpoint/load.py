@@ -4,6 +4,7 @@ Rank 0 reads for the ranks that cannot see the checkpoint. They send requests at
 rank 0 may be waiting in a barrier. So a thread on rank 0 serves them.
 """
 
+import contextlib
 import gc
 import threading
 import weakref
@@ -14,15 +15,32 @@ import torch
 import torch.distributed as dist
 
 from lightning_yafsdp.checkpoint.index import Index, read_index
-from lightning_yafsdp.checkpoint.lazy import LazyStorage, unpickle
+from lightning_yafsdp.checkpoint.lazy import LazyStorage, LazyTensor, unpickle
 from lightning_yafsdp.checkpoint.reader import Reader, compare_checksums, extents_to_verify
 from lightning_yafsdp.checkpoint.task import PackedError, Task
-from lightning_yafsdp.checkpoint.utils import BLOCK, memoryview_of
+from lightning_yafsdp.checkpoint.utils import BLOCK, leaves, memoryview_of
 from lightning_yafsdp.comm.host_group import FOREVER, HostGroup
 
 _REQUEST_BYTES = 4 * BLOCK
 _DONE = -1  # A client sends this instead of a storage number when it closes.
 _TAG = 1  # This tag separates the read requests from all other messages on the host group.
+
+
+def load_without_ranks(path: Path | str, weights_only: bool | None) -> dict[str, Any]:
+    """Verify a checkpoint and read all of it, in this process alone."""
+    try:
+        index = read_index(path)
+        with contextlib.closing(Reader(path, index)) as reader:
+            compare_checksums(index, [reader.checksums(extents_to_verify(index, 0, 1))])
+            checkpoint, storages = unpickle(index, reader.read, weights_only)
+            for storage in storages:
+                storage.materialize()
+    except Exception as error:
+        raise PackedError.of(error).error(f"Could not load the checkpoint {path}") from error
+    for _, leaf in leaves(checkpoint):
+        if isinstance(leaf, LazyTensor):
+            leaf.become_plain()
+    return checkpoint
 
 
 class OpenCheckpoint:

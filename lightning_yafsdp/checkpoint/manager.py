@@ -15,7 +15,7 @@ import torch
 
 from lightning_yafsdp.checkpoint import disk, filesystem, restore, save
 from lightning_yafsdp.checkpoint.async_save import AsyncSaver
-from lightning_yafsdp.checkpoint.load import OpenCheckpoint
+from lightning_yafsdp.checkpoint.load import OpenCheckpoint, load_without_ranks
 from lightning_yafsdp.checkpoint.task import begin
 from lightning_yafsdp.checkpoint.utils import leaves
 from lightning_yafsdp.comm.host_group import HostGroup
@@ -101,17 +101,25 @@ class CheckpointManager:
         """Wait until no background job is left that writes or removes this path. This is not a collective."""
         self._background.wait_for(filesystem.locate(path))
 
-    def load(self, path: str | Path, weights_only: bool | None, custom_io: CheckpointPlugin | None) -> dict[str, Any]:
-        """Return the checkpoint dictionary. Unless a plugin loads it, its large tensors are lazy."""
+    def load(
+        self, path: str | Path, weights_only: bool | None, custom_io: CheckpointPlugin | None, *, alone: bool = False
+    ) -> dict[str, Any]:
+        """Return the checkpoint dictionary. Its large tensors are lazy, unless a plugin loads it, or a process that is
+        `alone`, without ranks."""
         self._release()
         self._background.wait()
+        if custom_io is None and str(path).startswith(("http://", "https://")):
+            # A web server may not support range requests. Lightning's plugin downloads and caches the file.
+            custom_io = self._stock_plugin
+        if alone:
+            self._loaded_from = str(path)
+            if custom_io is not None:
+                return _load_by_plugin(custom_io, path, weights_only)
+            return load_without_ranks(filesystem.locate(path), weights_only)
         with self._host_group(False) as host_group:
             self._close()
             task, path = begin(host_group, "load", path)
             self._loaded_from = str(path)
-            if custom_io is None and str(path).startswith(("http://", "https://")):
-                # A web server may not support range requests. Lightning's plugin downloads and caches the file.
-                custom_io = self._stock_plugin
             if custom_io is not None:
                 return task.run_locally(partial(_load_by_plugin, custom_io, path, weights_only))
             self._opened = OpenCheckpoint(task, filesystem.locate(path))

@@ -19,6 +19,7 @@ from lightning_yafsdp._torch_compat import unwrap_storage
 from lightning_yafsdp.checkpoint.utils import Keys, leaves
 from lightning_yafsdp.plan.span import Span
 from lightning_yafsdp.tensor import ShardedTensor
+from lightning_yafsdp.tensor.provenance import Provenance, Summary
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +30,7 @@ class ShardedTensorInfo:
     dtype: torch.dtype
     shape: tuple[int, ...]
     span: Span
+    provenance: Summary
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,7 +114,13 @@ def _describe_sharded(checkpoint: dict[str, Any], distinct: dict[int, ShardedTen
     for number, shard_id in enumerate([shard_id for shard_id in distinct if shard_id not in names]):
         names[shard_id].append(("tensor inside an object", number))
     return [
-        ShardedTensorInfo(tuple(names[shard_id]), tensor.dtype, tuple(tensor.shape), tensor.local_shard.span)
+        ShardedTensorInfo(
+            tuple(names[shard_id]),
+            tensor.dtype,
+            tuple(tensor.shape),
+            tensor.local_shard.span,
+            (tensor.local_shard.provenance or Provenance()).summary(),
+        )
         for shard_id, tensor in distinct.items()
     ]
 

@@ -15,7 +15,9 @@ from lightning_yafsdp.checkpoint import filesystem
 from lightning_yafsdp.checkpoint.pickling import Pickled, ShardedTensorInfo
 from lightning_yafsdp.checkpoint.utils import BLOCK, bytes_of, dotted, memoryview_of
 from lightning_yafsdp.checkpoint.zip_layout import ZipLayout
+from lightning_yafsdp.comm.errors import SEE_COMPATIBILITY
 from lightning_yafsdp.comm.host_group import HostGroup
+from lightning_yafsdp.tensor.provenance import DIFFERENT_INPUTS
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -100,7 +102,7 @@ def match_local_shards(
 ) -> list[torch.Tensor]:
     """Return this rank's shard of each of rank 0's sharded tensors, `wanted`, in rank 0's order."""
     by_key = {
-        (name, info.dtype, info.span): shard
+        (name, info.dtype, info.span): (shard, info.provenance)
         for info, shard in zip(sharded, local_shards, strict=True)
         for name in info.names
     }
@@ -112,7 +114,10 @@ def match_local_shards(
                 f"rank 0's checkpoint holds the sharded tensor {dotted(info.names[0])} of shape {info.shape}, and this "
                 "rank's does not. Every rank holds a shard of it, so add it on all ranks, under the same key."
             )
-        ordered.append(found[0])
+        shard, provenance = found[0]
+        if not provenance.agrees_with(info.provenance):
+            raise RuntimeError(f"{DIFFERENT_INPUTS.format(dotted(info.names[0]))} {SEE_COMPATIBILITY}")
+        ordered.append(shard)
     return ordered
 
 

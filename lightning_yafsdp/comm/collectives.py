@@ -90,14 +90,15 @@ class DirectCollectives(Collectives):
     def __init__(self, shard_group: dist.ProcessGroup, replica_group: dist.ProcessGroup | None) -> None:
         super().__init__(shard_group, replica_group)
         self._staging = torch.empty(0, dtype=torch.uint8)
+        self._send, self._recv = shard_group.send, shard_group.recv  # The engine patches these later.
         # In each round every rank sends to one peer and receives from another.
         self._rounds = [((self._rank + n) % self._size, (self._rank - n) % self._size) for n in range(1, self._size)]
 
     def all_gather(self, full: torch.Tensor, shard: torch.Tensor) -> None:
         chunks = full.chunk(self._size)
-        pending = [self._group.recv([chunks[source]], source, 0) for _, source in self._rounds]
+        pending = [self._recv([chunks[source]], source, 0) for _, source in self._rounds]
         own = chunks[self._rank].copy_(shard)
-        pending += [self._group.send([own], target, 0) for target, _ in self._rounds]
+        pending += [self._send([own], target, 0) for target, _ in self._rounds]
         for work in pending:
             work.wait()
 
@@ -114,7 +115,7 @@ class DirectCollectives(Collectives):
         if self._rounds and (accumulate or shard.dtype != full.dtype):
             inbox = self._staging[: total.nbytes].view(full.dtype)
         for target, source in self._rounds:
-            for work in (self._group.recv([inbox], source, 0), self._group.send([chunks[target]], target, 0)):
+            for work in (self._recv([inbox], source, 0), self._send([chunks[target]], target, 0)):
                 work.wait()
             total.add_(inbox)
         self._store_mean(shard, total, accumulate, all_reduce)

@@ -25,6 +25,8 @@ from lightning_yafsdp.plan.mesh import Mesh
 NCCL_MARGIN = timedelta(seconds=60)
 # After a failure, the device's collectives count as stuck when no job has finished for this long.
 STUCK_SECONDS = 10.0
+# The description of this package's process groups, which tells them from the user's.
+OWN_GROUP = "yafsdp"
 
 
 def make_streams(device: torch.device) -> Streams:
@@ -179,7 +181,7 @@ class CommContext:
 
     def _new_group(self, partition: list[range], backend: str) -> dist.ProcessGroup:
         """Create a process group for each part, as every rank must, and return the one that this rank is in."""
-        options: dict[str, Any] = {"timeout": self.timeout}
+        options: dict[str, Any] = {"timeout": self.timeout, "group_desc": OWN_GROUP}
         if "nccl" in backend:
             options["timeout"] += NCCL_MARGIN
             if "gloo" not in backend:
@@ -196,7 +198,7 @@ class CommContext:
 def temporary_host_group(label: str, mesh: Mesh, timeout: timedelta) -> Iterator[HostGroup]:
     """Create a host group for work outside a run, once all ranks have arrived with the same label."""
     store_barrier(label, timeout.total_seconds())
-    group = dist.new_group(backend="gloo", timeout=timeout)
+    group = dist.new_group(backend="gloo", timeout=timeout, group_desc=OWN_GROUP)
     try:
         yield HostGroup(group=group, rank=group.rank(), mesh=mesh, is_temporary=True)
         dist.barrier(group)  # A rank that closes its sockets early may discard data that others have yet to read.

@@ -13,6 +13,7 @@ _LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{_PACKAGE}{os.sep}")
 # pip installs the manual inside the package. In a clone, it lies beside the package.
 _DOCS = _PACKAGE / "docs" if (_PACKAGE / "docs").is_dir() else _PACKAGE.parent / "docs"
 SEE_DOCS = f"See {_DOCS / 'troubleshooting.md'}."
+SEE_COMPATIBILITY = f"See {_DOCS / 'compatibility.md'}."  # It ends every refusal.
 
 
 def is_library(file: str) -> bool:
@@ -30,7 +31,7 @@ class RanksDisagreeError(RuntimeError):
     def __str__(self) -> str:
         return (
             f"The ranks disagree: {', while '.join(self.args)}. Each of these needs all ranks, so every rank must "
-            f"call it, in the same order: take it out of any `if rank == 0`. {SEE_DOCS}"
+            f"call it, in the same order: take it out of any `if rank == 0`. {SEE_DOCS} {SEE_COMPATIBILITY}"
         )
 
 

@@ -9,7 +9,9 @@ so it *serves* the other ranks until they are done too. Merging requests is idem
 ceil(log2 N) rounds of messages.
 """
 
+import operator
 import pickle
+from collections.abc import Callable
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -27,8 +29,12 @@ class RequestKind(IntEnum):
     BACKWARD = 4  # After FORWARD, so that no gradient arrives at a rank that has yet to call zero_grad.
     FINALIZE_BACKWARD = 5
     STEP_END = 6  # The rank may go on when no rank has work left in its step.
-    LOOP_END = 7  # The rank may go on when no rank has steps left: after a loop, or before a subgroup's collective.
-    BARRIER = 8  # Something that all ranks must do together. Ranks that arrive with different labels raise.
+    LOOP_END = 7  # The rank may go on when no rank has evaluation steps left.
+    # The same two for a pass that DDP needs all ranks for. It also waits for ranks that are still evaluating.
+    TRAINING_BACKWARD = 8
+    FINALIZE_TRAINING_BACKWARD = 9
+    RENDEZVOUS = 10  # It wins as soon as all members of a call have arrived. See Note [The user's collectives].
+    BARRIER = 11  # Something that all ranks must do together. Ranks that arrive with different labels raise.
 
 
 class Request(NamedTuple):
@@ -44,6 +50,17 @@ class Request(NamedTuple):
         return self[:3] == other[:3]
 
 
+class UserCall(NamedTuple):
+    """A collective of the user's that a rank is about to enter."""
+
+    members: int  # a bit for each rank that takes part
+    label: str
+    is_point_to_point: bool  # a send, a receive or a batch of them, which may start before all members have arrived
+
+
+Intervals = dict[tuple[str, ...], tuple[float, float]]  # See engine/claims.py.
+
+
 class NegotiationState(NamedTuple):
     """What a rank knows of all ranks' requests. It starts with its own, and merges in those of the others."""
 
@@ -52,6 +69,8 @@ class NegotiationState(NamedTuple):
     used_mask: int = 0  # a bit for each parameter that has a gradient on some rank
     maxima: tuple[int, ...] = ()  # the elementwise maximum of the numbers that the ranks sent along
     signals: int = 0  # a bit for each OS signal, such as SIGTERM, that has reached some rank
+    arrivals: dict[UserCall, int] | None = None  # a bit for each rank that is at the call
+    claims: Intervals | None = None  # the intersection of the ranks' intervals
 
     @property
     def unanimous(self) -> bool:
@@ -65,7 +84,19 @@ class NegotiationState(NamedTuple):
             self.used_mask | other.used_mask,
             (*map(max, short, long), *long[len(short) :]),
             self.signals | other.signals,
+            _merged(self.arrivals, other.arrivals, operator.or_),
+            _merged(self.claims, other.claims, lambda a, b: (max(a[0], b[0]), min(a[1], b[1]))),
         )
+
+    def ready_calls(self) -> list[UserCall]:
+        """The calls at which all members have arrived."""
+        return [call for call, arrived in (self.arrivals or {}).items() if arrived == call.members]
+
+
+def _merged(one: dict[Any, Any] | None, other: dict[Any, Any] | None, both: Callable[[Any, Any], Any]) -> Any:
+    if not (one and other):
+        return one or other
+    return one | {key: both(one[key], value) if key in one else value for key, value in other.items()}
 
 
 class Negotiator:
@@ -74,7 +105,7 @@ class Negotiator:
     FRAME = 4096  # Receivers post this many bytes. The rare longer message sends its rest separately.
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        self._group = group
+        self._send, self._recv = group.send, group.recv  # The engine patches these later, for the user's calls.
         rank, size = group.rank(), group.size()
         distances = [1 << power for power in range((size - 1).bit_length())]
         self._rounds = [((rank + distance) % size, (rank - distance) % size) for distance in distances]
@@ -92,16 +123,16 @@ class Negotiator:
     def _exchange(self, message: bytes, target: int, source: int) -> bytearray:
         framed = len(message).to_bytes(8, "little") + message
         self._outbox[: min(len(framed), self.FRAME)] = framed[: self.FRAME]
-        receiving = self._group.recv([self._incoming], source, 0)
-        sending = [self._group.send([self._outgoing], target, 0)]
+        receiving = self._recv([self._incoming], source, 0)
+        sending = [self._send([self._outgoing], target, 0)]
         if len(framed) > self.FRAME:
-            sending.append(self._group.send([_tensor_over(bytearray(framed[self.FRAME :]))], target, 1))
+            sending.append(self._send([_tensor_over(bytearray(framed[self.FRAME :]))], target, 1))
         receiving.wait()
         end = 8 + int.from_bytes(self._inbox[:8], "little")
         received = self._inbox[8:end]
         if end > self.FRAME:
             rest = bytearray(end - self.FRAME)
-            self._group.recv([_tensor_over(rest)], source, 1).wait()
+            self._recv([_tensor_over(rest)], source, 1).wait()
             received += rest
         for work in sending:
             work.wait()

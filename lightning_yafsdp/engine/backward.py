@@ -1,5 +1,7 @@
 """The backward pass: move each gradient into its buffer, reduce-scatter each flat parameter, and finalize."""
 
+import os
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -10,11 +12,13 @@ from typing import Any
 import torch
 
 from lightning_yafsdp import _torch_compat as compat
+from lightning_yafsdp.comm.errors import SEE_COMPATIBILITY
 from lightning_yafsdp.comm.negotiation import RequestKind
 from lightning_yafsdp.engine.grad_buffers import GradBuffers
 from lightning_yafsdp.engine.scheduler import Phase, Scheduler
 from lightning_yafsdp.engine.state import FlatParam, ParamState, ShardedModelState
-from lightning_yafsdp.tensor import ShardedTensor
+from lightning_yafsdp.engine.validation import wrong_thread_error
+from lightning_yafsdp.tensor import ShardedTensor, provenance
 
 
 def current_phase() -> Phase:
@@ -51,9 +55,14 @@ class BackwardHooks:
 
     def __init__(self, state: ShardedModelState, grads: GradBuffers, scheduler: Scheduler) -> None:
         self._grads, self._scheduler = grads, scheduler
+        self._process, self._thread = os.getpid(), threading.get_ident()
+        self._refusal: str | None = None  # Once it is set, every entry to the engine raises it.
+        self._is_trainers_pass = self._creates_graph = False
+        self.averages_next_pass = False  # DDP does that after a forward pass through its wrapper.
+        self._local_loss: provenance.Fingerprint | None = None  # See `note_start`.
         # Autograd holds the callback that ends the current pass, and drops it without a call if the pass raises.
         self._final_callback: weakref.ref[Callable[[], None]] | None = None
-        self._must_finalize = self._is_closed = False
+        self._must_finalize = False
         self._missing_grads: Counter[FlatParam] = Counter()
         self._deferred_hooks: list[tuple[dict[int, Any], dict[int, Any]]] = []
         self._accumulators = [
@@ -62,15 +71,21 @@ class BackwardHooks:
             if param.sharded.is_floating_point() or param.sharded.is_complex()
         ]
 
-    def track_backward_pass(self) -> None:
+    def is_on_training_thread(self) -> bool:
+        """On a GPU, autograd runs backward on a thread of its own, while the training thread waits."""
+        return (threading.get_ident() == self._thread or compat.in_backward()) and os.getpid() == self._process
+
+    def track_backward_pass(self, used: str = "a sharded tensor") -> None:
         """Call this first wherever the model or the user enters the engine.
 
         Autograd announces neither the start of a backward pass nor its failure. So this cleans up after a pass that
         has raised, and queues the final callback of a pass that has just started.
         """
-        if self._is_closed:
-            raise RuntimeError("This graph was built during a run of the Trainer that has ended. Run forward again.")
         in_backward = compat.in_backward()
+        if self._refusal is None and not in_backward and not self.is_on_training_thread():
+            self._refusal = wrong_thread_error(used, is_forked=os.getpid() != self._process)
+        if self._refusal is not None:
+            raise RuntimeError(f"{self._refusal} {SEE_COMPATIBILITY}")
         if self._final_callback is not None and (not in_backward or self._final_callback() is None):
             self._recover_from_failed_pass()
         if in_backward and self._final_callback is None:
@@ -78,8 +93,18 @@ class BackwardHooks:
             self._final_callback = weakref.ref(callback)
             compat.after_backward(callback)
 
+    def note_start(self, outputs: Sequence[Any], grads: Sequence[Any], create_graph: bool) -> None:
+        """DDP does not average a pass that the user starts with `loss.backward()`. Here every pass is averaged, which
+        is the same only if all ranks have the same loss."""
+        if not compat.in_backward():
+            self._scheduler.in_training_pass = self._is_trainers_pass or self.averages_next_pass
+            self._local_loss, self._creates_graph, self.averages_next_pass = None, create_graph, False
+            if not self._scheduler.in_training_pass:
+                plain = (t for t in (*outputs, *grads) if isinstance(t, torch.Tensor) and type(t) is torch.Tensor)
+                self._local_loss = provenance.combine(map(provenance.of_plain, plain)).fingerprint
+
     @contextmanager
-    def finalizing_after(self, loss: torch.Tensor) -> Iterator[None]:
+    def finalizing_after(self, loss: torch.Tensor, *, averaged: bool = True) -> Iterator[None]:
         """Finalize when the backward pass of `loss` ends, even if it gives this rank no gradient."""
 
         def start(_: torch.Tensor) -> None:
@@ -87,9 +112,11 @@ class BackwardHooks:
             self._must_finalize = True
 
         handle = loss.register_hook(start) if loss.requires_grad else None
+        self._is_trainers_pass = averaged
         try:
             yield
         finally:
+            self._is_trainers_pass = self._scheduler.in_training_pass = False
             if handle is not None:
                 handle.remove()
 
@@ -153,7 +180,9 @@ class BackwardHooks:
         self._reset()
         self._scheduler.end_pass()
         if must_finalize:
-            for param in self._scheduler.agree_on_backward_end():
+            for param in self._scheduler.agree_on_backward_end(self._local_loss):
+                if self._creates_graph:
+                    _NoHigherDerivative.attach(param)
                 for hook in list((compat.post_accumulate_hooks(param.sharded) or {}).values()):
                     hook(param.sharded)
 
@@ -178,4 +207,26 @@ class BackwardHooks:
             handle.remove()
         self._accumulators.clear()
         self._reset()
-        self._is_closed = True
+        self._refusal = "This graph was built during a run of the Trainer that has ended. Run forward again."
+
+
+class _NoHigherDerivative(torch.autograd.Function):
+    """A reduce-scattered gradient has no graph. Without this node, autograd would silently treat it as a constant."""
+
+    @classmethod
+    def attach(cls, param: ParamState) -> None:
+        grad: Any = param.sharded.grad
+        with torch.enable_grad():
+            param.sharded.grad = cls.apply([grad.detach()], param.name, param.sharded)
+
+    @staticmethod
+    def forward(ctx: Any, grad: list[torch.Tensor], name: str, param: torch.Tensor) -> torch.Tensor:
+        ctx.param_name = name
+        return grad[0]
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        raise RuntimeError(
+            f"{ctx.param_name}.grad is the mean over all ranks, and cannot be differentiated. Get this rank's gradient "
+            f"from `torch.autograd.grad(loss, params, create_graph=True)` instead. {SEE_COMPATIBILITY}"
+        )

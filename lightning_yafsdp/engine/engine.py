@@ -37,16 +37,19 @@ from lightning_yafsdp.comm.streams import Wait
 from lightning_yafsdp.engine import module_buffers, validation
 from lightning_yafsdp.engine.activation_checkpoint import ALWAYS_RECOMPUTE, RecomputePolicy
 from lightning_yafsdp.engine.backward import BackwardHooks
+from lightning_yafsdp.engine.claims import CHECK_PERIOD, CHECKED_STEPS, UnshardedParams
+from lightning_yafsdp.engine.differences import RUNNING_STATISTIC
 from lightning_yafsdp.engine.forward import LayerRunner
 from lightning_yafsdp.engine.grad_buffers import GradBuffers
 from lightning_yafsdp.engine.memory_budget import Announce, MemoryBudget
 from lightning_yafsdp.engine.mixed_precision import LowPrecisionGathers
-from lightning_yafsdp.engine.optimizer import OptimizerHooks
+from lightning_yafsdp.engine.optimizer import OptimizerHooks, sharded_like
 from lightning_yafsdp.engine.patches import patch_torch_for_run
 from lightning_yafsdp.engine.scheduler import Phase, Scheduler
 from lightning_yafsdp.engine.slow_path import RunCommunicator
 from lightning_yafsdp.engine.slow_path_warnings import SlowPathWarnings
 from lightning_yafsdp.engine.state import shard_module, unshard_module
+from lightning_yafsdp.engine.user_collectives import UserCollectives
 from lightning_yafsdp.engine.weight_buffers import WeightBuffers
 from lightning_yafsdp.options import Options
 from lightning_yafsdp.plan.budget import choose
@@ -87,6 +90,9 @@ class Engine:
         compat.hide_from_compiler()
         patch_torch_for(context)
         self.state = state = shard_module(module, self.plan, context, comm)
+        for name in state.by_name:
+            if name.endswith(("running_mean", "running_var")):
+                state.differences.warn_once(RUNNING_STATISTIC, name)
 
         # Each part is given only parts that were built before it.
         warnings = SlowPathWarnings(enabled=comm.rank == 0)
@@ -110,8 +116,13 @@ class Engine:
         parts = state, self.weights, scheduler, self.backward, self._precision, comm
         self._layer_runners = [LayerRunner(layer, *parts, recompute=policies.get(layer.name)) for layer in self.layers]
         self._module_buffers = module_buffers.track(module, scheduler, comm)
-        context.communicator = RunCommunicator(state, self.weights, scheduler, self.backward, comm, warnings)
-        self._patches = patch_torch_for_run()
+        self._unsharded_params = UnshardedParams(module)
+        self._batches = 0
+        self.user_collectives = UserCollectives(context, scheduler, self.backward, comm)
+        context.communicator = RunCommunicator(
+            state, self.weights, scheduler, self.backward, self.user_collectives, comm, warnings
+        )
+        self._patches = patch_torch_for_run(self.backward, self.user_collectives, state.running_layers)
 
     @contextmanager
     def step_method(self, batch: Any, *, training: bool, broadcast_buffers: bool) -> Iterator[None]:
@@ -120,6 +131,8 @@ class Engine:
         for runner in self._layer_runners:
             runner.wrapper.renew()
         self.state.context.snapshots.clear()
+        if self.state.differences.sources:
+            self.state.differences.check_assignments()
         if self._precision is not None:
             self._precision.begin_step()
         if training:
@@ -135,6 +148,7 @@ class Engine:
             self.scheduler.unshard(self.state.root, Phase.FORWARD)
         communicator = self.state.context.communicator
         previous, communicator.caller = communicator.caller, Caller.MODEL
+        communicator.has_taken_norm = False
         try:
             yield
         finally:
@@ -146,6 +160,9 @@ class Engine:
         self.backward.track_backward_pass()
         if self.budget is not None:
             self.budget.end_batch()
+        if self._batches % CHECK_PERIOD < CHECKED_STEPS or not more_to_come:
+            self._unsharded_params.claim_equal(self.state.claims)
+        self._batches += 1
         self.scheduler.end_training_batch(more_to_come=more_to_come)
 
     def broadcast_module_buffers(self) -> None:
@@ -155,8 +172,17 @@ class Engine:
     def drain(self, kind: RequestKind, label: str) -> None:
         """Serve the other ranks until they are done too. After that, the caller may issue collectives of its own."""
         self.backward.track_backward_pass()
+        if kind == RequestKind.BARRIER:  # Such as before a save.
+            self._unsharded_params.claim_equal(self.state.claims)
         self.scheduler.request(kind, label)
         self.comm.join(Wait.COMMUNICATOR_IDLE)
+
+    def continue_from(self, previous: "Engine", gradients: dict[Any, Any]) -> None:
+        """Take over from the closed engine that ran this module before parameters were added to it."""
+        self.scheduler.own_os_signals = previous.scheduler.own_os_signals
+        for param, grad in gradients.items():
+            if param in self.state.by_tensor:
+                param.grad = sharded_like(param, "grad", grad)
 
     def close(self, *, unshard: bool) -> None:
         """Remove all hooks and free the buffers. Only `unshard`, which restores full parameters, needs other ranks."""

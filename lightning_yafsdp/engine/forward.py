@@ -20,9 +20,11 @@ from torch import nn
 
 from lightning_yafsdp import _torch_compat as compat
 from lightning_yafsdp.comm.context import CommContext
+from lightning_yafsdp.comm.errors import SEE_COMPATIBILITY
 from lightning_yafsdp.engine import direct_grad, validation
 from lightning_yafsdp.engine.activation_checkpoint import Observer, RecomputePolicy, call_with_recompute
 from lightning_yafsdp.engine.backward import BackwardHooks, PostBackwardFunction, current_phase
+from lightning_yafsdp.engine.differences import CHANGED_BEFORE_BACKWARD, Differences
 from lightning_yafsdp.engine.mixed_precision import LowPrecisionGathers
 from lightning_yafsdp.engine.scheduler import Phase, Scheduler
 from lightning_yafsdp.engine.state import ParamState, ShardedModelState
@@ -51,7 +53,8 @@ class LayerRunner:
         recompute: RecomputePolicy | None,
     ) -> None:
         self._layer, self._weights, self._scheduler, self._backward = layer, weights, scheduler, backward
-        self._precision, self._comm, self._recompute = precision, comm, recompute
+        self._precision, self._comm, self._recompute, self._differences = precision, comm, recompute, state.differences
+        self._running = state.running_layers
         # The graph holds this. A method would make a cycle through the layer, which the garbage collector cannot see.
         self._unshard_param = partial(_unshard_param, backward, scheduler, weights)
         self._modules = layer.own_modules()
@@ -84,9 +87,9 @@ class LayerRunner:
             forward = partial(call_with_recompute, forward, self._modules, self._comm)
         return compat.call_under(None, forward, (args, kwargs), {})  # The engine's own code is never compiled.
 
-    def _forward(self, compiler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """All-gather, bind, run and unbind. A recomputation in backward comes here too."""
-        self._backward.track_backward_pass()
+    def _forward(self, compiler: Any, args: tuple[Any, ...], kwargs: dict[str, Any], part: Any = None) -> Any:
+        """All-gather, bind, run and unbind. A recomputation in backward comes here too, of the layer or of a `part`."""
+        self._backward.track_backward_pass(self._layer.name)
         phase = current_phase()
 
         # Wait for this layer's all-gather, and start those of the next layers.
@@ -97,9 +100,11 @@ class LayerRunner:
 
         # Run the module on views of the buffer.
         binding = ParamBinding(self._registrations, self._weights, self._backward)
+        self._running.append(self)
         try:
-            result = self._bind_and_run(binding, compiler, args, kwargs)
+            result = self._bind_and_run(binding, compiler, args, kwargs, part)
         finally:
+            self._running.pop()
             views = binding.unbind()
             for module in self._recurrent:
                 compat.refresh_flat_weights(module)
@@ -109,7 +114,7 @@ class LayerRunner:
             self._weights.check_for_escaped(views)
         return result
 
-    def _bind_and_run(self, binding: "ParamBinding", compiler: Any, args: Any, kwargs: Any) -> Any:
+    def _bind_and_run(self, binding: "ParamBinding", compiler: Any, args: Any, kwargs: Any, part: Any) -> Any:
         is_compiled = compiler is not None or self.wrapper.compiled is not None or self._has_compiled_part
         probe = None  # See Note [Low-precision all-gathers].
         if self._precision is not None:
@@ -119,11 +124,28 @@ class LayerRunner:
         else:  # A weight that is gathered in low precision stays unbound. Only an overridden `forward` gets it.
             binding.bind([param for param in binding.params if not param.flat.is_low_precision], UnshardedParam)
             self._override_forwards(binding)
+        if part is not None:  # Its first run saved through the checkpoint's hooks, and so must this one.
+            return part(*args, **kwargs)
         observe = None if self._recompute is None else self._recompute.observer()
-        saved = SavedTensorHooks(binding.views, self._unshard_param, observe)
+        saved = SavedTensorHooks(binding.views, self._unshard_param, observe, self._differences)
         with probe or nullcontext(), torch.autograd.graph.saved_tensors_hooks(saved, saved.unpack):
             call = self.wrapper.compiled or self.wrapper.eager
             return compat.call_under(None if probe else compiler, call, args, kwargs)
+
+    def checkpointed(self, part: Callable[..., Any]) -> Callable[..., Any]:
+        """The layer is passing a part of its forward to torch's `checkpoint`, as the layers of transformers do. Return
+        that part in a form that has the weights when it runs again in backward."""
+        if self._layer.contains_layers or self.wrapper.compiled is not None or self._has_compiled_part:
+            return part
+        runner = weakref.ref(self)  # The graph holds the result, and must not keep the engine alive.
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            layer = runner()
+            if layer is None or layer in layer._running:
+                return part(*args, **kwargs)
+            return layer._forward(None, args, kwargs, part)
+
+        return run
 
     def _override_forwards(self, binding: "ParamBinding") -> None:
         """Give torch's own Linear, Conv and Embedding modules a forward that uses a low-precision weight, or one that
@@ -237,6 +259,7 @@ class _SavedParam(NamedTuple):
     param: ParamState
     version: int
     identity: tuple[object, int]
+    changes: int
     dtype: torch.dtype
     size: torch.Size
     stride: tuple[int, ...]
@@ -247,10 +270,14 @@ class SavedTensorHooks(compat.PassingPackHook):
     """The saved-tensor hooks of one call. Activations go on to the enclosing hooks, such as the user's offloading."""
 
     def __init__(
-        self, views: dict[int, ParamView], unshard: Callable[[ParamState], ParamView], observe: Observer | None
+        self,
+        views: dict[int, ParamView],
+        unshard: Callable[[ParamState], ParamView],
+        observe: Observer | None,
+        differences: Differences,
     ) -> None:
         super().__init__()
-        self._views, self._unshard, self._observe = views, unshard, observe
+        self._views, self._unshard, self._observe, self._differences = views, unshard, observe, differences
 
     def __call__(self, tensor: torch.Tensor) -> Any:
         try:
@@ -260,7 +287,8 @@ class SavedTensorHooks(compat.PassingPackHook):
         # Any other view of the buffer is saved as it is, and so keeps its memory: Note [Reusing the weight buffers].
         if view is not None and tensor.dtype == view.tensor.dtype and not (tensor.is_conj() or tensor.is_neg()):
             param, layout = view.param, (tensor.shape, tensor.stride(), int(tensor.storage_offset()))
-            return _SavedParam(param, compat.version(param.sharded), _data_identity(param), tensor.dtype, *layout)
+            versions = compat.version(param.sharded), _data_identity(param), param.flat.changes
+            return _SavedParam(param, *versions, tensor.dtype, *layout)
         if self._observe is not None:
             self._observe(tensor)
         if self.enclosing is not None:
@@ -284,8 +312,10 @@ class SavedTensorHooks(compat.PassingPackHook):
         if _data_identity(saved.param) != saved.identity:
             raise RuntimeError(
                 f"{saved.param.name}.data was replaced between the forward and the backward pass, and the old values "
-                "are gone. Replace it after backward."
+                f"are gone. Replace it after backward. {SEE_COMPATIBILITY}"
             )
+        if saved.param.flat.changes != saved.changes and saved.dtype != saved.param.sharded.dtype:
+            self._differences.warn_once(CHANGED_BEFORE_BACKWARD, saved.param.name)
         # Under create_graph a new graph saves the result, without these hooks, so it gets a copy.
         if full.dtype != saved.dtype or torch.is_grad_enabled():
             full = full.to(saved.dtype, copy=True)

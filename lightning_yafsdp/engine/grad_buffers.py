@@ -15,8 +15,11 @@ from typing import Any
 
 import torch
 
+from lightning_yafsdp._torch_compat import base_of
 from lightning_yafsdp.comm.context import CommContext
+from lightning_yafsdp.comm.errors import SEE_COMPATIBILITY
 from lightning_yafsdp.comm.streams import Job, Wait
+from lightning_yafsdp.engine.differences import GRADIENT_IS_A_VIEW, UNFROZEN
 from lightning_yafsdp.engine.state import FlatParam, ParamState, ShardedModelState
 from lightning_yafsdp.tensor import ShardedTensor
 from lightning_yafsdp.tensor.local_shard import LocalShard
@@ -46,11 +49,12 @@ class GradBuffers:
         self._buffers = {key: _Buffer(comm.allocate(size, torch.uint8)) for key, size in sizes.items()}
         # This rank sends zeros from here if the schedule has a reduce-scatter while another unit occupies the buffer.
         self._spare = _Buffer(comm.allocate(0, torch.uint8))
-        self.shards = {flat: GradShard(flat, comm) for flat in state.flats if training and flat.plan.trainable}
+        self.shards = {flat: GradShard(flat, comm, state) for flat in state.flats if training and flat.plan.trainable}
         # These two ordered sets are the same on all ranks.
         self._reduced_in_pass: dict[FlatParam, None] = {}
         self._awaiting_all_reduce: dict[FlatParam, None] = {}
         self.used_mask = 0  # a bit for each parameter that this rank has had a gradient for in this pass
+        self._frozen_mask = sum(1 << param.index for param in state.params if not param.sharded.requires_grad)
 
     def destination(self, param: ParamState) -> tuple[torch.Tensor, bool]:
         """Return where to write the parameter's gradient, and whether to add to what is there."""
@@ -79,7 +83,7 @@ class GradBuffers:
             self._full_flat(buffer, flat).zero_()
 
         if flat not in self.shards:
-            self.shards[flat] = GradShard(flat, comm)
+            self.shards[flat] = GradShard(flat, comm, self._state)
         full, shard = self._full_flat(buffer, flat), self.shards[flat]
         accumulate = shard.begin_reduction()
         comm.collectives.reserve(shard.memory, full.dtype, accumulate=accumulate)
@@ -109,6 +113,8 @@ class GradBuffers:
                 self.reduce_scatter(flat, all_reduce=all_reduce)
         if all_reduce:
             self.all_reduce_pending()
+        if unfrozen := used_mask & self._frozen_mask:
+            self._state.differences.warn_once(UNFROZEN, self._state.params[unfrozen.bit_length() - 1].name)
         self._comm.join(Wait.REDUCED)
         # A rank that only serves this request may be in the middle of a backward pass of its own.
         unreduced = (param for key in (0, 1) for params in self._buffers[key].written.values() for param in params)
@@ -210,8 +216,8 @@ class GradShard:
     Users clear, replace and keep `.grad` without any hook, so each reduce-scatter first looks at what they have done.
     """
 
-    def __init__(self, flat: FlatParam, comm: CommContext) -> None:
-        self._comm = comm
+    def __init__(self, flat: FlatParam, comm: CommContext, state: ShardedModelState) -> None:
+        self._comm, self._claims, self._differences = comm, state.claims, state.differences
         self.memory = comm.allocate(flat.plan.chunk, flat.plan.dtype)
         self.last_job: Job | None = None
         # See Note [Sums of 16-bit gradients].
@@ -293,6 +299,10 @@ class GradShard:
         if grad is not None:
             self._wait()
             local = _local_part(grad, part.param)
+            if self._comm.mesh.shard_size > 1:  # Replicas may differ, because they are averaged after this.
+                self._claims.add_gradient(part.param.name, grad)
+            if not isinstance(grad, ShardedTensor) and base_of(grad).numel() > grad.numel():
+                self._differences.warn_once(GRADIENT_IS_A_VIEW, part.param.name)
             part.local.add_(local) if part.valid else part.local.copy_(local)
             self._assign(part)
 
@@ -321,6 +331,6 @@ def _local_part(grad: torch.Tensor, param: ParamState) -> torch.Tensor:
     if grad.is_view or not grad.local_shard.splits_like(shard):
         raise RuntimeError(
             f"{param.name}.grad was set to a tensor that is sharded like {grad.local_shard.origin}, so backward cannot "
-            "add to it. Assign `torch.empty_like(param).copy_(tensor)` instead."
+            f"add to it. Assign `torch.empty_like(param).copy_(tensor)` instead. {SEE_COMPATIBILITY}"
         )
     return grad.local_shard.tensor

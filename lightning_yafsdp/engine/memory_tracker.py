@@ -2,6 +2,8 @@
 
 import weakref
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ class AllocatorTracker:
     """For GPUs: it reads the counts that the caching allocator keeps on the host, and resets the allocator's peak."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._device, self._allocator = device, torch.get_device_module(device)
         self.in_use_before = 0
         # cuBLAS takes lasting workspaces at the first products of forward and of backward. If that happened in a
         # measured step, they would count twice: in its peak, and in the memory that outlives it.
@@ -25,22 +27,22 @@ class AllocatorTracker:
             torch.autograd.grad(torch.nn.functional.linear(matrix, matrix, matrix[0]).sum(), matrix)
 
     def __enter__(self) -> None:
-        self.in_use_before = torch.accelerator.memory_allocated(self._device)
+        self.in_use_before = self._allocator.memory_allocated(self._device)
         self.reset_peak()
 
     def __exit__(self, *exception: Any) -> None:
         pass
 
     def reset_peak(self) -> None:
-        torch.accelerator.reset_peak_memory_stats(self._device)
+        self._allocator.reset_peak_memory_stats(self._device)
 
     @property
     def live(self) -> int:
-        return torch.accelerator.memory_allocated(self._device) - self.in_use_before
+        return self._allocator.memory_allocated(self._device) - self.in_use_before
 
     @property
     def peak(self) -> int:
-        return torch.accelerator.max_memory_allocated(self._device) - self.in_use_before
+        return self._allocator.max_memory_allocated(self._device) - self.in_use_before
 
 
 class OperatorTracker(TorchDispatchMode):
@@ -66,7 +68,8 @@ class OperatorTracker(TorchDispatchMode):
             self._follow(storage)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
+        with nullcontext() if func.namespace == "aten" else _callers_autocast():
+            result = func(*args, **kwargs or {})
         if outputs := [storage for storage in storages(result) if storage not in self._counted]:
             inputs = storages((args, kwargs))
             for storage in outputs:
@@ -83,6 +86,19 @@ class OperatorTracker(TorchDispatchMode):
 
     def _free(self, size: int) -> None:
         self.live -= size
+
+
+@contextmanager
+def _callers_autocast() -> Iterator[None]:
+    """A dispatch mode runs with autocast off, but the body of a custom operator relies on its caller's."""
+    with torch.overrides.enable_reentrant_dispatch():
+        is_enabled = torch.is_autocast_enabled("cpu")
+    was_enabled = torch.is_autocast_enabled("cpu")
+    torch.set_autocast_enabled("cpu", is_enabled)
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled("cpu", was_enabled)
 
 
 # Both are context managers. `live` and `peak` are bytes above a level that stays the same while they are entered.

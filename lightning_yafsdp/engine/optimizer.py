@@ -6,7 +6,7 @@ optimizer of a known kind a faster way for the duration of one step.
 
 import zlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from lightning_yafsdp import _torch_compat as compat
 from lightning_yafsdp.comm.context import CommContext
+from lightning_yafsdp.comm.errors import SEE_COMPATIBILITY
 from lightning_yafsdp.comm.streams import Wait
 from lightning_yafsdp.engine import validation
 from lightning_yafsdp.engine.backward import BackwardHooks
@@ -22,7 +23,7 @@ from lightning_yafsdp.engine.grad_buffers import GradBuffers
 from lightning_yafsdp.engine.scheduler import Scheduler
 from lightning_yafsdp.engine.state import ParamState, ShardedModelState
 from lightning_yafsdp.engine.weight_buffers import WeightBuffers
-from lightning_yafsdp.tensor import ShardedTensor
+from lightning_yafsdp.tensor import ShardedTensor, provenance
 from lightning_yafsdp.tensor.local_shard import Caller
 
 
@@ -44,6 +45,8 @@ class OptimizerHooks:
         self._backward, self._comm, self._on_begin, self._on_end = backward, comm, on_begin_update, on_end_update
         # True from before an adapter replaces the optimizer's state until it is restored. No save is allowed then.
         self.is_updating = False
+        # Lightning's accumulation may end with a skipped batch, and then steps on gradients from under `no_sync`.
+        self.follows_accumulation = False
         self._handles: list[torch.utils.hooks.RemovableHandle] = []
         self._caller_before: Caller | None = None  # It is set only while the optimizer may write to the shards.
         self._adapter: OptimizerAdapter | None = None
@@ -86,7 +89,8 @@ class OptimizerHooks:
         self._backward.track_backward_pass()
         tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
         params = list(filter(None, map(self._state.by_tensor.get, tensors)))
-        self._barrier_and_check_zero_grad(params)
+        self._check_gradients(params)
+        self._barrier_and_compare(optimizer, params)
         self._weights.write_back_escaped()
         self._grads.all_reduce_pending()
         self._grads.note_optimizer_step(params)
@@ -102,6 +106,7 @@ class OptimizerHooks:
                 self._weights.mark_stale(param.flat)
         communicator = self._state.context.communicator
         self._caller_before, communicator.caller = communicator.caller, Caller.UPDATE
+        communicator.optimizer_name = type(optimizer).__name__
 
     def _post_step(self, *_: Any) -> None:
         self._end_update()
@@ -113,7 +118,12 @@ class OptimizerHooks:
         self.is_updating = False
         if self._caller_before is None:
             return
-        self._state.context.communicator.caller, self._caller_before, self._adapter = self._caller_before, None, None
+        communicator = self._state.context.communicator
+        communicator.caller, self._caller_before, self._adapter = self._caller_before, None, None
+        if numbers := self._state.context.numbers_of_update:
+            self._state.claims.add("update", communicator.optimizer_name, provenance.of_numbers(numbers))
+            self._state.claims.are_in_shards = True
+            numbers.clear()
         self._state.context.mark_written()
         self._on_end()
 
@@ -127,18 +137,40 @@ class OptimizerHooks:
         for handle in self._handles:
             handle.remove()
 
-    def _barrier_and_check_zero_grad(self, params: list[ParamState]) -> None:
+    def _check_gradients(self, params: list[ParamState]) -> None:
+        """See Note [Values that differ between ranks]. Gradients that backward has assigned have no provenance."""
+        if self.follows_accumulation:
+            self._state.mark_gradients(params, synchronized=True)
+        for param in params:
+            grad = param.sharded.grad
+            origin = grad.local_shard.provenance if isinstance(grad, ShardedTensor) else None
+            if origin is not None and origin.is_unsynchronized:
+                raise provenance.unsynchronized_error(param.name)
+            if grad is not None:
+                self._state.claims.add_gradient(param.name, grad)
+
+    def _barrier_and_compare(self, optimizer: Optimizer, params: list[ParamState]) -> None:
         """The maximum of -x is minus the minimum of x, so two maxima show whether all ranks have the same digest."""
+        groups = (group for group in optimizer.param_groups if any(map(self._state.by_tensor.get, group["params"])))
+        settings = hash(tuple(_numbers_in(value for group in groups for value in group.values())))
 
-        def digest_and_negation() -> tuple[int, int]:
-            digest = self._grads.accumulation_digest(params)
-            return digest, -digest
+        def digests_and_negations() -> tuple[int, ...]:
+            passes = self._grads.accumulation_digest(params)
+            return passes, -passes, settings, -settings
 
-        highest, negated_lowest = self._scheduler.barrier("stepping the optimizer", maxima=digest_and_negation).maxima
-        if highest != -negated_lowest:
+        maxima = self._scheduler.barrier("stepping the optimizer", maxima=digests_and_negations).maxima
+        if maxima[2] != -maxima[3]:
+            raise RuntimeError(
+                f"The learning rate, or another setting of {type(optimizer).__name__}, differs between ranks. Rank "
+                f"{self._comm.rank} has lr={optimizer.param_groups[0].get('lr')}. Each rank updates only its shard, so "
+                "the weights would be a mix. If a scheduler watches a metric, log that with `sync_dist=True`. "
+                f"{SEE_COMPATIBILITY}"
+            )
+        if maxima[0] != -maxima[1]:
             raise RuntimeError(
                 "Gradients were cleared on some ranks only, and each rank holds a shard of their mean. Call "
-                "`zero_grad` on all ranks. For a gradient that one rank alone wants, use `torch.autograd.grad`."
+                "`zero_grad` on all ranks. For a gradient that one rank alone wants, use `torch.autograd.grad`. "
+                f"{SEE_COMPATIBILITY}"
             )
 
     def _order_params_like_rank_zero(self, optimizer: Optimizer) -> None:
@@ -155,6 +187,17 @@ class OptimizerHooks:
             for index, tensor in zip(indices, tensors, strict=True):
                 by_index[index].append(tensor)
             tensors[:] = [by_index[index].pop(0) for index in order]
+
+
+def _numbers_in(values: Iterable[Any]) -> Iterator[float]:
+    """Yield the numbers among an optimizer's settings. One on the device is left out, since reading it would wait."""
+    for value in values:
+        if isinstance(value, float | int):
+            yield value if value == value else 0  # The hash of NaN differs between processes.
+        elif type(value) is tuple:
+            yield from _numbers_in(value)
+        elif type(value) is torch.Tensor and value.is_cpu and value.numel() == 1:
+            yield value.item()
 
 
 class OptimizerAdapter(Protocol):
@@ -211,9 +254,9 @@ class ElementwiseAdapter:
         local, local_entries = param.local_shard.tensor, {}
         if local in self._local_state:  # A group may list a parameter twice. torch only warns of that.
             return local
-        local.grad = _sharded_like(param, "grad", param.grad).local_shard.tensor
+        local.grad = sharded_like(param, "grad", param.grad).local_shard.tensor
         for key, value in (entries := self._state.get(param, {})).items():
-            entries[key] = value = _sharded_like(param, key, value)
+            entries[key] = value = sharded_like(param, key, value)
             local_entries[key] = value.local_shard.tensor if isinstance(value, ShardedTensor) else value
         self._local_state[local] = local_entries
         self._replaced.append((param, local, local_entries, local_entries.copy()))
@@ -236,7 +279,7 @@ def shard_state(optimizer: Optimizer) -> None:
     for param, entries in optimizer.state.items():
         if isinstance(param, ShardedTensor) and isinstance(entries, dict):
             for key, value in entries.items():
-                entries[key] = _sharded_like(param, key, value)
+                entries[key] = sharded_like(param, key, value)
 
 
 def split_like(param: ShardedTensor, full: torch.Tensor) -> ShardedTensor:
@@ -245,7 +288,7 @@ def split_like(param: ShardedTensor, full: torch.Tensor) -> ShardedTensor:
     return ShardedTensor.like(param, local.to(param.device, copy=True))
 
 
-def _sharded_like(param: ShardedTensor, key: str, value: Any) -> Any:
+def sharded_like(param: ShardedTensor, key: str, value: Any) -> Any:
     """Return the value sharded in the same way as the parameter, if it has the parameter's shape."""
     if isinstance(value, ShardedTensor) and value.local_shard.span is param.local_shard.span and not value.is_view:
         return value

@@ -1,20 +1,32 @@
 """Decides when units are all-gathered and reduce-scattered. See Note [Schedules] and Note [Negotiation]."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
+from itertools import islice
 from typing import Any, NamedTuple
 
 from lightning_yafsdp._torch_compat import hidden_from_selective_checkpointing
 from lightning_yafsdp.comm.context import CommContext
 from lightning_yafsdp.comm.errors import SEE_DOCS, RanksDisagreeError
-from lightning_yafsdp.comm.negotiation import NegotiationState, Request, RequestKind
+from lightning_yafsdp.comm.negotiation import Intervals, NegotiationState, Request, RequestKind, UserCall
 from lightning_yafsdp.engine.grad_buffers import GradBuffers
 from lightning_yafsdp.engine.remote_ops import RemoteOp, RemoteOps
 from lightning_yafsdp.engine.state import FlatParam, ParamState, ShardedModelState, Unit
 from lightning_yafsdp.engine.weight_buffers import WeightBuffers
-from lightning_yafsdp.plan.prefetch import REDUCE_SCATTER, UNSHARD, ExecutionOrder, Op, Schedule, make_schedule
+from lightning_yafsdp.plan.prefetch import (
+    REDUCE_SCATTER,
+    RENDEZVOUS,
+    UNSHARD,
+    ExecutionOrder,
+    Op,
+    Schedule,
+    make_schedule,
+)
+from lightning_yafsdp.tensor.provenance import Fingerprint
 
 Maxima = Callable[[], tuple[int, ...]]
+_LOSS = ("loss",)
 
 
 class Phase(Enum):
@@ -39,6 +51,7 @@ class Scheduler:
         self._state, self._weights, self._grads, self._comm = state, weights, grads, comm
         self.remote_ops = RemoteOps(state, weights, grads, comm)
         self.all_reduce_grads = True  # False under `no_sync`, where replicas accumulate without an all-reduce.
+        self.in_training_pass = False  # This backward pass is one that DDP would average, or accumulate for that.
         self.negotiations = 0
         self.has_served_one_rank = False  # Some remote operation was not requested by all ranks.
         self.own_os_signals = self.agreed_os_signals = 0
@@ -50,6 +63,7 @@ class Scheduler:
         self._schedule_all_reduces = True
         self._first_op: Op | None = None  # of the last training step
         self._awaits_first_op = False
+        self._started_by_peer: Counter[UserCall] = Counter()  # sends and receives whose other side has not waited
 
     # What the other parts ask for
 
@@ -68,9 +82,14 @@ class Scheduler:
         """Start the reduce-scatter of a flat parameter whose gradients this rank has written."""
         self._run_op_of_pass((REDUCE_SCATTER, flat.index), Phase.BACKWARD, lambda: not self._grads.is_written(flat))
 
-    def agree_on_backward_end(self) -> list[ParamState]:
-        """Once all ranks have ended their backward pass, run `GradBuffers.finalize_backward` and return its result."""
-        return self.request(RequestKind.FINALIZE_BACKWARD, "ending a backward pass", self.all_reduce_grads).result
+    def agree_on_backward_end(self, local_loss: Fingerprint | None) -> list[ParamState]:
+        """Once all ranks have ended their backward pass, run `GradBuffers.finalize_backward` and return its result.
+
+        `local_loss` is given for a pass whose gradients DDP would not average.
+        """
+        kind = RequestKind.FINALIZE_TRAINING_BACKWARD if self.in_training_pass else RequestKind.FINALIZE_BACKWARD
+        claims: Intervals | None = None if local_loss is None else {_LOSS: local_loss.bounds()}
+        return self.request(kind, "ending a backward pass", self.all_reduce_grads, claims=claims).result
 
     def run_remote(self, label: str, op: RemoteOp) -> Any:
         """Have all ranks run the operation, and return its result."""
@@ -79,21 +98,52 @@ class Scheduler:
     def barrier(self, label: str, payload: Any = None, *, maxima: Maxima = lambda: ()) -> NegotiationState:
         """Wait until all ranks have come with this label.
 
-        The same messages also broadcast rank 0's payload, and all-reduce the integers that `maxima` returns.
+        The same messages also broadcast rank 0's payload, all-reduce the integers that `maxima` returns, and check the
+        claims that have been made since the last barrier.
         """
         return self.request(RequestKind.BARRIER, label, payload, maxima=maxima).agreed
 
     @hidden_from_selective_checkpointing
-    def request(self, kind: RequestKind, label: str, payload: Any = None, *, maxima: Maxima = lambda: ()) -> Outcome:
+    def request(
+        self,
+        kind: RequestKind,
+        label: str,
+        payload: Any = None,
+        *,
+        maxima: Maxima = tuple,
+        claims: Intervals | None = None,
+    ) -> Outcome:
         """Serve the other ranks until this request wins. Serving may change `maxima`, so it is called each time."""
         self.end_pass()
         request = Request(kind, 0, label, self._comm.rank, payload)
+        if kind == RequestKind.BARRIER and self._state.claims.are_pending:
+            claims = self._state.claims.intervals()
         while True:
-            outcome = self._negotiate(request, maxima())
+            outcome = self._negotiate(request, maxima(), claims=claims)
             winner = outcome.agreed.winner
             if winner.kind == kind and (kind != RequestKind.REMOTE_OP or winner.matches(request)):
                 return outcome
             self._finish_schedule()
+
+    @hidden_from_selective_checkpointing
+    def rendezvous(self, call: UserCall, phase: Phase) -> None:
+        """Serve the other ranks until all members of the call have arrived. See Note [The user's collectives]."""
+        if self._started_by_peer[call]:
+            self._started_by_peer[call] -= 1
+            return
+        if (op := self._order.record_rendezvous(phase)) is None:
+            self.end_pass()
+        elif self._positions.get(op, -1) >= self._cursor:
+            self._issue_until(self._positions[op])
+            self._cursor += 1
+            if call in self._scheduled_rendezvous(call):
+                return
+        request = Request(RequestKind.RENDEZVOUS, 0, call.label, self._comm.rank)
+        while True:
+            self._finish_schedule()
+            agreed, released = self._negotiate(request, arrivals={call: 1 << self._comm.rank})
+            if agreed.winner.kind == RequestKind.RENDEZVOUS and call in released:
+                return
 
     def begin_training_step(self) -> None:
         self._awaits_first_op = True
@@ -148,6 +198,15 @@ class Scheduler:
                     self._weights.all_gather(flats[gathered])
                 if kind == REDUCE_SCATTER:
                     self._grads.reduce_scatter(flats[index], all_reduce=self._schedule_all_reduces)
+            if kind == RENDEZVOUS:  # This rank has skipped the call, and the others must learn that.
+                self._scheduled_rendezvous(None)
+
+    def _scheduled_rendezvous(self, call: UserCall | None) -> list[UserCall]:
+        """Every rank negotiates at this point of the schedule, and tells which call it is at, if any."""
+        request = Request(RequestKind.RENDEZVOUS, 0, call.label if call else "passing a collective", self._comm.rank)
+        arrivals = call and {call: 1 << self._comm.rank}
+        self.negotiations += 1
+        return self._comm.negotiate(NegotiationState(request, request, arrivals=arrivals)).ready_calls()
 
     def _adopt(self, schedule: Schedule) -> None:
         self._schedule, self._cursor = schedule, 0
@@ -164,8 +223,8 @@ class Scheduler:
             schedule = make_schedule(ops, self._weights.status_of)
             if any(kind == REDUCE_SCATTER or all_gathers for (kind, _), all_gathers in schedule):
                 self._propose(op, schedule, phase)
-            else:
-                self._adopt(schedule)  # It has no collective, so there is nothing to agree on.
+            else:  # It has no collective, so there is nothing to agree on.
+                self._adopt([entry for entry in schedule if entry[0][0] != RENDEZVOUS])
             if self._issue_through(op) and is_done():
                 return
             self._finish_schedule()
@@ -187,7 +246,8 @@ class Scheduler:
         missing = self._weights.status_of(self._state.root.index).missing
         if self._first_op is None or self._order.current:
             return missing
-        first_ops = self._order.recorded(Phase.FORWARD, self._first_op)[:3]  # the first, and those it may prefetch
+        unshards = (op for op in self._order.recorded(Phase.FORWARD, self._first_op) if op[0] == UNSHARD)
+        first_ops = list(islice(unshards, 3))  # the first, and those it may prefetch
         _, all_gathers = make_schedule(first_ops, self._weights.status_of)[0]
         return missing + all_gathers
 
@@ -206,7 +266,7 @@ class Scheduler:
     def _is_possible(self, op: Op) -> bool:
         """False for the reduce-scatter of a frozen flat parameter."""
         kind, index = op
-        if kind == UNSHARD:
+        if kind != REDUCE_SCATTER:
             return True
         flat = self._state.flats[index]
         return self._grads.is_written(flat) or any(param.sharded.requires_grad for param in flat.params)
@@ -219,36 +279,74 @@ class Scheduler:
         """The rank that is furthest behind wins, because its schedule also covers the units that the others need."""
         unit = self._unit_of(op)
         label = f"{'all-gathering' if op[0] == UNSHARD else 'reduce-scattering'} {unit.name}"
-        kind = RequestKind.FORWARD if phase is Phase.FORWARD else RequestKind.BACKWARD
+        backward = RequestKind.TRAINING_BACKWARD if self.in_training_pass else RequestKind.BACKWARD
+        kind = RequestKind.FORWARD if phase is Phase.FORWARD else backward
         priority = unit.index if phase is Phase.FORWARD else -unit.index
         self._negotiate(Request(kind, priority, label, self._comm.rank, (schedule, self.all_reduce_grads)))
 
-    def _negotiate(self, request: Request, maxima: tuple[int, ...] = ()) -> Outcome:
+    def _negotiate(self, request: Request, maxima: tuple[int, ...] = (), **extra: Any) -> Outcome:
         """Negotiate once, and execute the winning request."""
         assert self._cursor == len(self._schedule)
-        own = NegotiationState(request, request, self._grads.used_mask, maxima, self.own_os_signals)
+        own = NegotiationState(request, request, self._grads.used_mask, maxima, self.own_os_signals, **extra)
         agreed = self._comm.negotiate(own)
         self.negotiations += 1
         self.agreed_os_signals = agreed.signals
+        if agreed.arrivals and _user_calls_go_first(agreed):
+            agreed = agreed._replace(winner=Request(RequestKind.RENDEZVOUS, 0, ""))
         return Outcome(agreed, self._execute(agreed))
 
     def _execute(self, agreed: NegotiationState) -> Any:
         """Every rank does what the winning request asks for, whichever rank made it."""
         winner, other = agreed.winner, agreed.least_urgent
         match winner.kind:
-            case RequestKind.FORWARD | RequestKind.BACKWARD:
+            case RequestKind.FORWARD | RequestKind.BACKWARD | RequestKind.TRAINING_BACKWARD:
                 schedule, self._schedule_all_reduces = winner.payload
                 self._adopt(schedule)
-            case RequestKind.FINALIZE_BACKWARD:
-                return self._grads.finalize_backward(agreed.used_mask, all_reduce=winner.payload)
+            case RequestKind.FINALIZE_BACKWARD | RequestKind.FINALIZE_TRAINING_BACKWARD:
+                params = self._grads.finalize_backward(agreed.used_mask, all_reduce=winner.payload)
+                synchronized = self._comm.mesh.world_size == 1 or (winner.payload and not _losses_differ(agreed))
+                self._state.mark_gradients(params, synchronized=synchronized)
+                return params
             case RequestKind.REMOTE_OP:
                 self.has_served_one_rank |= not agreed.unanimous
                 return self.remote_ops.run(winner.payload)
+            case RequestKind.RENDEZVOUS:
+                return agreed.ready_calls() or self._release_point_to_point(agreed)
             case RequestKind.BARRIER if not agreed.unanimous:
-                raise RanksDisagreeError(f"rank {winner.rank} is {winner.label}", f"rank {other.rank} is {other.label}")
+                raise _disagreement(agreed)
+            case RequestKind.BARRIER if agreed.claims and (error := self._state.claims.settle(agreed.claims)):
+                self._state.progress.is_torn |= self._state.claims.are_in_shards
+                self._state.claims.forget()
+                raise error
             case RequestKind.BACKWARD_FAILED if not agreed.unanimous:
                 raise RuntimeError(
                     f"An exception was caught in the middle of rank {winner.rank}'s backward pass, while rank "
                     f"{other.rank} is {other.label}. Some of that pass's gradients are already reduced, so training "
                     f"cannot go on. Resume from the last checkpoint. {SEE_DOCS}"
                 )
+
+    def _release_point_to_point(self, agreed: NegotiationState) -> list[UserCall]:
+        """No call is ready. A send or a receive may be asynchronous, as in a ring, so those start without a peer."""
+        released = {call: ranks for call, ranks in (agreed.arrivals or {}).items() if call.is_point_to_point}
+        if not released:
+            raise _disagreement(agreed)
+        for call, arrived in released.items():
+            if call.members.bit_count() == 2 and call.members ^ arrived == 1 << self._comm.rank:
+                self._started_by_peer[call] += 1
+        return list(released)
+
+
+def _user_calls_go_first(agreed: NegotiationState) -> bool:
+    """A rank at a call may have its own backward pass still to run. The others must not end theirs without it."""
+    needs_all = agreed.winner.kind in (RequestKind.TRAINING_BACKWARD, RequestKind.FINALIZE_TRAINING_BACKWARD)
+    return bool(agreed.ready_calls()) or (needs_all and any(call.is_point_to_point for call in agreed.arrivals or ()))
+
+
+def _disagreement(agreed: NegotiationState) -> RanksDisagreeError:
+    return RanksDisagreeError(*(f"rank {side.rank} is {side.label}" for side in (agreed.winner, agreed.least_urgent)))
+
+
+def _losses_differ(agreed: NegotiationState) -> bool:
+    """If all ranks have the same loss, the mean of their gradients is each rank's own."""
+    bounds = (agreed.claims or {}).get(_LOSS)
+    return bounds is not None and (bounds[0] > bounds[1] or not agreed.unanimous)

@@ -1,7 +1,6 @@
 """The slow path: reads and writes of sharded tensors outside their layer's call. Most take a negotiation."""
 
 import sys
-import threading
 import zlib
 from collections.abc import Callable, Sequence
 from types import CodeType
@@ -9,19 +8,22 @@ from typing import Any
 
 import torch
 
-from lightning_yafsdp._torch_compat import in_backward
 from lightning_yafsdp.comm.context import CommContext
-from lightning_yafsdp.comm.errors import is_library
-from lightning_yafsdp.comm.negotiation import RequestKind
+from lightning_yafsdp.comm.errors import SEE_COMPATIBILITY, is_library
+from lightning_yafsdp.comm.negotiation import Intervals, RequestKind
 from lightning_yafsdp.comm.streams import Wait
 from lightning_yafsdp.engine import slow_path_warnings as messages
 from lightning_yafsdp.engine import validation
 from lightning_yafsdp.engine.backward import BackwardHooks, current_phase
-from lightning_yafsdp.engine.remote_ops import GatherTensor, ReduceTensors
+from lightning_yafsdp.engine.differences import UNSYNCHRONIZED_READ
+from lightning_yafsdp.engine.remote_ops import Address, GatherTensor, ReduceTensors
 from lightning_yafsdp.engine.scheduler import Phase, Scheduler
 from lightning_yafsdp.engine.state import ParamState, ShardedModelState
+from lightning_yafsdp.engine.user_collectives import UserCollectives
 from lightning_yafsdp.engine.weight_buffers import WeightBuffers
+from lightning_yafsdp.tensor import provenance
 from lightning_yafsdp.tensor.local_shard import Caller, LocalShard, Reduction, ShardCommunicator
+from lightning_yafsdp.tensor.provenance import Provenance
 
 
 class RunCommunicator(ShardCommunicator):
@@ -35,28 +37,37 @@ class RunCommunicator(ShardCommunicator):
         weights: WeightBuffers,
         scheduler: Scheduler,
         backward: BackwardHooks,
+        user_collectives: UserCollectives,
         comm: CommContext,
         warnings: messages.SlowPathWarnings,
     ) -> None:
         self._state, self._weights, self._scheduler, self._backward = state, weights, scheduler, backward
         self._remote_ops, self._comm, self._warnings = scheduler.remote_ops, comm, warnings
         self._last_write: tuple[int, CodeType | None] | None = None
+        self._first_written, self._written_digest = "", 0  # the first write under the last barrier, and all since
         self._stale_bindings: dict[ParamState, torch.Tensor] = {}  # of parameters that are written while they are bound
-        self._thread = threading.current_thread()
+        self._user_collectives = user_collectives
 
     def is_addressable(self, shard: LocalShard) -> bool:
         return self._remote_ops.address_of(shard) is not None
 
+    def is_check_due(self, shard: LocalShard) -> bool:
+        """A temporary may outlive the step, and collect values from many. So it is checked always."""
+        is_temporary = self.caller is not Caller.UPDATE and not self.is_addressable(shard)
+        return is_temporary or self._state.claims.is_due((shard.origin, _calling_line()))
+
+    def current_version(self) -> Provenance:
+        return provenance.of_constant((self._state.progress.optimizer_steps, self._state.progress.writes))
+
     # Reads
 
-    def gather(self, shard: LocalShard, *, optional: bool) -> torch.Tensor | None:
-        self._check_caller(shard)
-        self._backward.track_backward_pass()
+    def gather(self, shard: LocalShard, *, optional: bool, reader: str) -> torch.Tensor | None:
+        self._begin_read([shard])
         phase = current_phase()
         in_model = phase is not Phase.FORWARD or self.caller is Caller.MODEL
         address = self._remote_ops.address_of(shard)
         param = self._state.params[address.param] if address and shard.is_parameter else None
-        self._warn(shard, param, in_model)
+        self._warn(shard, param, in_model, reader)
 
         # The model's reads recur in every step, so where they can they join its pass, and are prefetched with it.
         if param and in_model and not param.flat.is_low_precision:
@@ -69,14 +80,14 @@ class RunCommunicator(ShardCommunicator):
             full = self._scheduler.run_remote(f"reading {self._remote_ops.describe(address)}", GatherTensor(address))
         else:
             label = f"reading {_describe_temporary(shard)}"
-            full = self._on_all_ranks(label, optional, lambda: self._remote_ops.gather(shard.tensor, shard))
+            full = self._on_all_ranks(label, [shard], optional, lambda: self._remote_ops.gather(shard.tensor, shard))
         if not in_model and self.caller is Caller.HOOK:  # A hook may write it to a file. See Note [Aborting NCCL].
             self._comm.confirm(f"the shards of {shard.origin}")
         return full
 
     def reduce(self, shards: Sequence[LocalShard], reduction: Reduction, *, optional: bool) -> torch.Tensor | None:
-        self._check_caller(shards[0])
-        self._backward.track_backward_pass()
+        self._begin_read(shards)
+        self.has_taken_norm |= reduction.kind == "norm"
         addresses = [self._remote_ops.address_of(shard) for shard in shards]
         first = _describe_temporary(shards[0]) if addresses[0] is None else self._remote_ops.describe(addresses[0])
         digest = zlib.crc32(repr((reduction, addresses, [shard.origin for shard in shards])).encode())
@@ -84,7 +95,7 @@ class RunCommunicator(ShardCommunicator):
         if all(addresses):
             return self._scheduler.run_remote(label, ReduceTensors(list(filter(None, addresses)), reduction))
         tensors = [shard.tensor for shard in shards]
-        return self._on_all_ranks(label, optional, lambda: self._remote_ops.reduce(tensors, reduction))
+        return self._on_all_ranks(label, shards, optional, lambda: self._remote_ops.reduce(tensors, reduction))
 
     def all_reduce_overflow(self, flag: torch.Tensor) -> None:
         self._scheduler.barrier("checking gradients for overflow")
@@ -95,25 +106,35 @@ class RunCommunicator(ShardCommunicator):
         if self.caller is Caller.UPDATE and shard.is_parameter:
             raise RuntimeError(
                 f"The optimizer sends {shard.origin} to other ranks, as if each rank updated parameters of its own. "
-                "Here each holds a shard of every parameter. Use its form for one device, such as torch.optim.Muon."
+                "Here each holds a shard of every parameter. Use its form for one device, such as torch.optim.Muon. "
+                f"{SEE_COMPATIBILITY}"
             )
-        self._scheduler.barrier(f"passing {shard.origin} to torch.distributed")
+        self._user_collectives.operands_are_gathered()
 
-    def _on_all_ranks(self, label: str, optional: bool, collective: Callable[[], torch.Tensor]) -> torch.Tensor | None:
+    def _on_all_ranks(
+        self, label: str, shards: Sequence[LocalShard], optional: bool, collective: Callable[[], torch.Tensor]
+    ) -> torch.Tensor | None:
         """A collective on a temporary needs all ranks at the same line. With `optional`, return None if they aren't."""
-        agreed = self._scheduler.request(RequestKind.TEMPORARY_OP if optional else RequestKind.BARRIER, label).agreed
-        return collective() if agreed.unanimous else None
+        origin = provenance.combine(shard.provenance for shard in shards if shard.provenance is not None)
+        if not optional:
+            self._state.claims.add("read", _describe_temporary(shards[0]), origin)
+            self._scheduler.barrier(label)
+            return collective()
+        digest, low, high = origin.summary()
+        claims: Intervals = {("temporary",): (low, high)}
+        agreed = self._scheduler.request(RequestKind.TEMPORARY_OP, f"{label} ({digest:08x})", claims=claims).agreed
+        low, high = (agreed.claims or claims)["temporary",]
+        return collective() if agreed.unanimous and low <= high else None
 
-    def _check_caller(self, shard: LocalShard) -> None:
+    def _begin_read(self, shards: Sequence[LocalShard]) -> None:
         if torch.jit.is_tracing() or torch.compiler.is_exporting():
-            raise validation.traced_error(shard.origin)
-        if threading.current_thread() is not self._thread and not in_backward():
-            raise RuntimeError(
-                f"Another thread reads a tensor that is sharded like {shard.origin}, which takes the other ranks. Give "
-                "the thread a `copy.deepcopy`, which is a full copy, or save with async_checkpoint=True."
-            )
+            raise validation.traced_error(shards[0].origin)
+        self._backward.track_backward_pass(shards[0].origin)
+        for shard in shards:
+            if shard.provenance is not None and shard.provenance.is_unsynchronized:
+                self._state.differences.warn_once(UNSYNCHRONIZED_READ, shard.origin)
 
-    def _warn(self, shard: LocalShard, param: ParamState | None, in_model: bool) -> None:
+    def _warn(self, shard: LocalShard, param: ParamState | None, in_model: bool, reader: str) -> None:
         if param is not None and (self._note_full_precision_use(param) or (in_model and param.flat.unit.is_root)):
             return
         if param is not None and param.active_calls and param.flat.is_low_precision:
@@ -122,7 +143,7 @@ class RunCommunicator(ShardCommunicator):
             message = messages.OPTIMIZER_GATHERS
         else:
             message = messages.OUTSIDE_CALL if param and in_model else messages.READ_IN_FULL
-        self._warnings.warn_once(message, shard.origin)
+        self._warnings.warn_once(message, shard.origin, reader=reader, optimizer=self.optimizer_name)
 
     def _note_full_precision_use(self, param: ParamState) -> bool:
         """Return whether this use makes the flat parameter switch to fp32. See Note [Low-precision all-gathers]."""
@@ -133,10 +154,22 @@ class RunCommunicator(ShardCommunicator):
 
     # Writes
 
-    def before_write(self, shards: Sequence[LocalShard]) -> None:
-        if self.caller is not Caller.UPDATE:  # An update begins with a barrier of its own.
-            self._barrier_before_write(shards)
-        params = [self._state.by_name[shard.origin] for shard in shards if shard.is_parameter]
+    def before_write(self, writes: Sequence[tuple[LocalShard, Provenance | None]]) -> None:
+        in_update, addresses = self.caller is Caller.UPDATE, []
+        for shard, origin in writes:
+            address = None if in_update and origin is None else self._remote_ops.address_of(shard)
+            if address is not None:
+                addresses.append(address)
+                origin = origin or Provenance()
+                if not origin.is_unchecked and (origin.fingerprint is None or self.is_check_due(shard)):
+                    self._state.claims.add_write(self._remote_ops.describe(address), origin)
+                origin = Provenance(gradient=origin.gradient) if origin.is_unsynchronized else None
+            shard.provenance = origin
+        if addresses:
+            first = min(addresses, key=lambda address: address.param)
+            was_checked = not in_update and self._barrier_before_write(first)  # An update begins with a barrier.
+            self._state.claims.are_in_shards |= not was_checked and first.role != "grad"
+        params = [self._state.by_name[shard.origin] for shard, _ in writes if shard.is_parameter]
         if params:
             self._comm.join(Wait.SHARD_SENT)
         for param in params:
@@ -145,38 +178,47 @@ class RunCommunicator(ShardCommunicator):
             if param.bound_memory is not None:
                 self._stale_bindings[param] = param.bound_memory
 
+    def note_write_by_layer(self, shard: LocalShard, full: torch.Tensor) -> None:
+        if self._state.claims.is_due(("layer", shard.origin)):
+            self._state.claims.add("layer", shard.origin, provenance.of_plain(full))
+            self._state.claims.are_in_shards = True
+
+    def note_assignment(self, shard: LocalShard, source: torch.Tensor) -> None:
+        self._state.differences.note_assignment(shard.origin, source)
+
     def after_write(self) -> None:
         while self._stale_bindings:
             param, memory = self._stale_bindings.popitem()
             memory.data.copy_(param.sharded.unsharded())
 
-    def _barrier_before_write(self, shards: Sequence[LocalShard]) -> None:
-        """A rank that is behind may still want the old values, so a write waits for all ranks.
+    def _barrier_before_write(self, first: Address) -> bool:
+        """A rank that is behind may still want the old values, so a write waits for all ranks. Return whether it did.
 
         A loop over all parameters would take a barrier for each. So once a run has shown that no rank reads alone,
         consecutive writes from one function share a barrier. If a rank then does read in between, all ranks raise.
         """
-        self._backward.track_backward_pass()
-        addresses = filter(None, map(self._remote_ops.address_of, shards))
-        first = min(addresses, key=lambda address: address.param, default=None)
-        if first is None:
-            return
+        name = self._remote_ops.describe(first)
+        self._backward.track_backward_pass(name)
         progress = self._state.progress
         may_share = not self._scheduler.has_served_one_rank and progress.optimizer_steps >= 2
-        if (self._scheduler.negotiations, writer := _calling_code()) != self._last_write or not may_share:
-            self._scheduler.barrier(f"writing to {self._remote_ops.describe(first)}")
+        if waits := (self._scheduler.negotiations, writer := _calling_line()[0]) != self._last_write or not may_share:
+            self._scheduler.barrier(f"writing to {name}")
             self._last_write = self._scheduler.negotiations, writer
+            self._first_written, self._written_digest = name, 0
+        self._written_digest = zlib.crc32(name.encode(), self._written_digest)
+        self._state.claims.add("skip", self._first_written, Provenance(self._written_digest))
         if first.role != "grad":  # A checkpoint holds no gradients.
             progress.writes += 1
+        return waits
 
 
 def _describe_temporary(shard: LocalShard) -> str:
     return f"a {shard.tensor.dtype} tensor computed from {shard.origin}"
 
 
-def _calling_code() -> CodeType | None:
-    """The innermost function outside torch and this package."""
+def _calling_line() -> tuple[CodeType | None, int]:
+    """The innermost function outside torch and this package, and its current line."""
     frame: Any = sys._getframe()
     while frame is not None and is_library(frame.f_code.co_filename):
         frame = frame.f_back
-    return None if frame is None else frame.f_code
+    return (None, 0) if frame is None else (frame.f_code, frame.f_lineno)

@@ -5,21 +5,23 @@ import logging
 log = logging.getLogger("lightning_yafsdp")
 
 OUTSIDE_CALL = (
-    "{name} is used outside a call of its layer, so each use copies or gathers it anew. To get back on the fast "
-    "path, use it inside `layer(...)`, not through `layer.forward(...)` or another method, or choose `layers` so that "
-    "one layer's call covers the use."
+    "{name} is used by {reader} outside a call of its layer, so each use copies or gathers it anew. To get back on "
+    "the fast path, use it inside `layer(...)`, not through `layer.forward(...)` or another method, or choose `layers` "
+    "so that one layer's call covers the use."
 )
 OUTSIDE_AUTOCAST = (
     "The layer of {name} is called outside autocast, so its fp32 weights are gathered one by one. To get back on the "
     "fast path, call it from a step method, or under `trainer.precision_plugin.forward_context()`."
 )
 READ_IN_FULL = (
-    "{name} is read in full outside the model, which takes a collective of its own. Elementwise operators, and norms, "
-    "sums and extremes of entire tensors, need no all-gather."
+    "{name} is read in full by {reader}, outside the model, which takes an all-gather of its own. If that happens in "
+    "every step, do it less often, or use elementwise operators, and norms, sums and extremes of entire tensors, which "
+    "need no all-gather."
 )
 OPTIMIZER_GATHERS = (
-    "The optimizer needs all of {name}, so every rank gathers it and repeats that work. Elementwise optimizers, such "
-    "as AdamW, stay on the fast path."
+    "The optimizer {optimizer} needs all of {name} for {reader}, so every rank gathers it and repeats that work. To "
+    "get back on the fast path, give {optimizer} fewer parameters, and the others to an elementwise optimizer such as "
+    "AdamW. A smaller `shard_size` makes these all-gathers cheaper."
 )
 VIEW_KEPT = (
     "A view of {name} outlives its layer's call, so that layer now keeps its weights gathered in memory of its own. To "
@@ -38,7 +40,7 @@ class SlowPathWarnings:
         self._enabled = enabled
         self._given: set[str] = set()
 
-    def warn_once(self, message: str, name: str) -> None:
+    def warn_once(self, message: str, name: str, **details: str) -> None:
         if self._enabled and message not in self._given:
             self._given.add(message)
-            log.warning("YaFSDP slow path: %s", message.format(name=name))
+            log.warning("YaFSDP slow path: %s", message.format(name=name, **details))

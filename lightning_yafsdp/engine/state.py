@@ -17,9 +17,12 @@ from torch.optim import Optimizer
 from lightning_yafsdp._torch_compat import IS_PARAMETER, swap_contents
 from lightning_yafsdp.comm.context import CommContext
 from lightning_yafsdp.comm.streams import Job
+from lightning_yafsdp.engine.claims import Claims
+from lightning_yafsdp.engine.differences import Differences
 from lightning_yafsdp.plan.layout import FlatPlan, Plan, Slot, UnitPlan
 from lightning_yafsdp.tensor import ShardedTensor
 from lightning_yafsdp.tensor.local_shard import LocalShard, ShardContext
+from lightning_yafsdp.tensor.provenance import UNSYNCHRONIZED
 from lightning_yafsdp.tensor.sharded import user_attributes
 
 
@@ -57,7 +60,8 @@ class FlatParam:
     gather_dtype: torch.dtype  # It is the plan's, until the model turns out to read these weights in full precision.
     params: list[ParamState] = field(default_factory=list)
     called_under_autocast: bool = False  # in its layer's latest call
-    # Only WeightBuffers writes these two.
+    # Only WeightBuffers writes these three.
+    changes: int = 0  # how often its shard has been changed
     is_gathered: bool = False  # Its current values are in its unit's buffer, or their all-gather has been issued.
     all_gather_job: Job | None = None  # A stream must wait for this before it reads those values.
 
@@ -93,7 +97,7 @@ class Progress:
 
     optimizer_steps: int = 0
     writes: int = 0  # to weights and optimizer state between steps, by the user's own code
-    is_torn: bool = False  # An exception in an optimizer's step left some weights updated and others not.
+    is_torn: bool = False  # The shards do not fit together, as after an exception in the middle of an update.
 
 
 class ShardedModelState:
@@ -107,8 +111,20 @@ class ShardedModelState:
         self.by_name = {param.name: param for param in self.params}
         self.by_tensor: dict[torch.Tensor, ParamState] = {param.sharded: param for param in self.params}
         self.optimizers: list[Optimizer] = []
-        self.progress = Progress()
+        self.progress = progress = Progress()
         self.needs_full_precision: set[FlatParam] = set()  # See Note [Low-precision all-gathers].
+        self.claims, self.differences = Claims(lambda: progress.optimizer_steps), Differences()
+        self.has_unsynchronized_grads = False
+        self.running_layers: list[Any] = []  # the `LayerRunner` of each call that is under way, the innermost last
+
+    def mark_gradients(self, params: list[ParamState], *, synchronized: bool) -> None:
+        """After a backward pass, note whether DDP would have averaged the gradients. That covers earlier passes too."""
+        if synchronized and not self.has_unsynchronized_grads:
+            return
+        self.has_unsynchronized_grads = not synchronized
+        for param in self.params if synchronized else params:
+            if isinstance(grad := param.sharded.grad, ShardedTensor):
+                grad.local_shard.provenance = None if synchronized else UNSYNCHRONIZED
 
     def release(self) -> None:
         """Drop the shards at the end of the run. A parameter that stays sharded keeps its memory alive by itself."""

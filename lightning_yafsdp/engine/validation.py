@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_yafsdp._torch_compat import ignored_by_ddp, storage_id
 from lightning_yafsdp.comm.context import CommContext
+from lightning_yafsdp.comm.errors import SEE_COMPATIBILITY
 from lightning_yafsdp.comm.negotiation import NegotiationState, Request, RequestKind
 from lightning_yafsdp.tensor import ShardedTensor
 
@@ -21,7 +22,8 @@ _REFUSED_PACKAGES = ("bitsandbytes", "apex", "deepspeed", "transformer_engine", 
 _OWN_BEHAVIOUR = ("__torch_function__", "__torch_dispatch__", "to", "cuda")
 _LEAVE_UNSHARDED = (
     "If it is frozen, you can leave it unsharded on every rank, by naming it in the LightningModule's "
-    "`_ddp_params_and_buffers_to_ignore`."
+    f"`_ddp_params_and_buffers_to_ignore`. "
+    f"{SEE_COMPATIBILITY}"
 )
 
 ParamsByStorage = dict[int, list[tuple[str, torch.Tensor]]]  # Each parameter comes with its name.
@@ -42,7 +44,8 @@ def check_same_on_all_ranks(module: nn.Module, settings: str, comm: CommContext)
     one, other = next(pair for pair in zip_longest(*sides, fillvalue="nothing more") if pair[0] != pair[1])
     raise ValueError(
         f"The model differs between ranks: rank {ranks[0]} has {one}, where rank {ranks[1]} has {other}. "
-        "Build the same module, with the same options, on every rank."
+        f"Build the same module, with the same options, on every rank. "
+        f"{SEE_COMPATIBILITY}"
     )
 
 
@@ -59,10 +62,18 @@ def check_parameters(module: nn.Module) -> None:
     ignored = ignored_by_ddp(module)
     by_storage: ParamsByStorage = defaultdict(list)
     for name, param in module.named_parameters():
+        if isinstance(param, ShardedTensor) and param.local_shard.context.communicator.in_run:
+            raise ValueError(
+                f"{name} is sharded by the run of another Trainer, which has not ended. Give this Trainer a "
+                f"`copy.deepcopy` of the module, or start it after that run. {SEE_COMPATIBILITY}"
+            )
         if name in ignored or isinstance(param, ShardedTensor):
             continue
         if nn.parameter.is_lazy(param):
-            raise ValueError(f"{name} is not initialised yet. Run one forward pass before the Trainer takes the model.")
+            raise ValueError(
+                f"{name} is not initialised yet. Run one forward pass before the Trainer takes the model. "
+                f"{SEE_COMPATIBILITY}"
+            )
         if not _is_plain(param):
             raise ValueError(
                 f"{name} is a {type(param).__name__} ({param.dtype}, {param.layout}), which cannot be cut into flat "
@@ -80,8 +91,19 @@ def check_parameters(module: nn.Module) -> None:
 
 def traced_error(name: str) -> RuntimeError:
     return RuntimeError(
-        f"{name} is sharded during the run, so it cannot be traced or exported, as ONNX and a logger's `log_graph` "
-        "do. Do that after the run, or to a `copy.deepcopy` of the module, which has full parameters."
+        f"{name} is sharded during the run, so it cannot be traced, scripted or exported, as ONNX and a logger's "
+        f"`log_graph` do. Do that after the run, or to a `copy.deepcopy` of the module, which has full parameters. "
+        f"{SEE_COMPATIBILITY}"
+    )
+
+
+def wrong_thread_error(name: str, *, is_forked: bool) -> str:
+    """Return the text of the error. The training thread raises it too, since an error in a thread may go unseen."""
+    user = "A forked process, such as a DataLoader's worker," if is_forked else "Another thread"
+    return (
+        f"{user} uses {name or 'the module'}, which is sharded, and only the training thread can communicate with the "
+        "other ranks. Do that work in a step or a hook, or on a `copy.deepcopy`, which is a full copy. To save in the "
+        "background, use async_checkpoint=True."
     )
 
 
@@ -90,7 +112,9 @@ def check_optimizer(optimizer: Optimizer) -> None:
         return
     name = type(optimizer).__name__
     if isinstance(optimizer, optim.SparseAdam):
-        raise ValueError(f"{name} needs sparse gradients, and sharded ones are dense. Use torch.optim.Adam.")
+        raise ValueError(
+            f"{name} needs sparse gradients, and sharded ones are dense. Use torch.optim.Adam. {SEE_COMPATIBILITY}"
+        )
     if any(
         f"{cls.__module__}.".startswith(f"{package}.")
         for cls in type(optimizer).__mro__
@@ -98,7 +122,8 @@ def check_optimizer(optimizer: Optimizer) -> None:
     ):
         raise ValueError(
             f"The optimizer {name} works on the raw memory of full tensors, or shards its own state, so it cannot "
-            "step on sharded parameters. Use torch.optim.AdamW(fused=True): its state is 1/N per rank here."
+            f"step on sharded parameters. Use torch.optim.AdamW(fused=True): its state is 1/N per rank here. "
+            f"{SEE_COMPATIBILITY}"
         )
 
 
@@ -135,7 +160,8 @@ def _check_no_shared_memory(name: str, tensor: torch.Tensor, by_storage: ParamsB
             raise ValueError(
                 f"{name} shares memory with the parameter {other_name}, and would stop following it once that is "
                 "sharded. To tie weights, use the same Parameter in both places, and take views such as `.t()` in "
-                "`forward`. If it is meant as a copy, `.clone()` it."
+                f"`forward`. If it is meant as a copy, `.clone()` it. "
+                f"{SEE_COMPATIBILITY}"
             )
 
 

@@ -63,8 +63,10 @@ class ParamView:
     def write_back(self, *, force: bool = False) -> None:
         """If the model has written to this memory, copy the change to the shard. `force` if the version may hide it."""
         if force or compat.version(self.tensor) != self.version:
-            self.version = compat.version(self.tensor)
             shard = self.param.sharded.local_shard
+            if compat.version(self.tensor) != self.version:
+                shard.context.communicator.note_write_by_layer(shard, self.tensor)
+            self.version = compat.version(self.tensor)
             values = shard.slice_of(self.tensor)
             if values.dtype != shard.tensor.dtype:  # The elements that the model left alone keep their full precision.
                 values = torch.where(values == shard.tensor.to(values.dtype), shard.tensor, values)
@@ -91,6 +93,7 @@ class WeightBuffers:
         self._shared = [self._empty_buffer(), self._empty_buffer()]
         self._buffer_of: dict[Unit, _Buffer] = {}
         self.escaped: dict[Unit, set[ParamState]] = {}  # the parameters that the model views between their calls
+        self._evicted_in_call: set[ParamState] = set()
         self._assign_buffers()
 
     # A steady step
@@ -124,6 +127,7 @@ class WeightBuffers:
     def mark_stale(self, flat: FlatParam) -> None:
         """The shard is about to change, so the next use must all-gather it again."""
         flat.is_gathered = False
+        flat.changes += 1
 
     def status_of(self, index: int) -> UnitStatus:
         unit = self._state.units[index]
@@ -133,8 +137,10 @@ class WeightBuffers:
     def _evict(self, buffer: _Buffer) -> None:
         """See Note [Reusing the weight buffers]."""
         if buffer.owner is not None and (param := self._param_in_use(buffer, buffer.owner)):
-            if param.active_calls:
-                self._warnings.warn_once(BUFFER_BUSY, param.name)
+            if param.active_calls:  # It happens once if the layer has a collective that is not yet in the schedule.
+                if param in self._evicted_in_call:
+                    self._warnings.warn_once(BUFFER_BUSY, param.name)
+                self._evicted_in_call.add(param)
             self._reallocate(buffer, buffer.memory.numel())
         self._reshard(buffer)
 

@@ -1,11 +1,11 @@
 """Predict the order in which a pass uses the units, and turn that prediction into a schedule of collectives.
 
 Note [Schedules]
-An *op* either unshards a unit, so that it can compute, or reduce-scatters the gradient of a flat parameter. A *pass* is
-a sequence of different ops, usually a whole forward or backward. Its *schedule* lists the predicted ops, each with the
-all-gathers that start when a rank reaches it. The ranks agree on the schedule in one negotiation. Each then issues
-every collective in it, in order, whether it needs that op or not. So a wrong prediction costs traffic and another
-negotiation, but never gives a wrong number.
+An *op* unshards a unit, so that it can compute, or reduce-scatters the gradient of a flat parameter, or is the
+rendezvous before a collective of the user's. A *pass* is a sequence of different ops, usually a whole forward or
+backward. Its *schedule* lists the predicted ops, each with the all-gathers that start when a rank reaches it. The ranks
+agree on the schedule in one negotiation. Each then issues every collective in it, in order, whether it needs that op or
+not. So a wrong prediction costs traffic and another negotiation, but never gives a wrong number.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -14,9 +14,10 @@ from typing import Final, Literal, NamedTuple
 
 UNSHARD: Final = "unshard"
 REDUCE_SCATTER: Final = "reduce-scatter"
+RENDEZVOUS: Final = "rendezvous"
 
 # These are plain tuples, because every negotiation of a pass pickles hundreds of them.
-Op = tuple[Literal["unshard", "reduce-scatter"], int]  # with the index of a unit, or of a flat parameter
+Op = tuple[Literal["unshard", "reduce-scatter", "rendezvous"], int]  # the index of a unit, a flat parameter or a call
 Schedule = list[tuple[Op, tuple[int, ...]]]  # each op, with the flat parameters whose all-gathers start at it
 
 # How many units may be prefetched beyond the one that computes. The two shared buffers allow only one, so the second
@@ -62,7 +63,7 @@ class ExecutionOrder:
     def __init__(self) -> None:
         self.current: dict[Op, None] = {}  # the ops of this pass so far, as an ordered set
         self._phase: Hashable = None
-        self._predicted_length = 0
+        self._predicted_length = self._rendezvous_count = 0
         self._recorded: dict[Hashable, _RecordedPass] = {}
 
     def has_seen(self, phase: Hashable, op: Op) -> bool:
@@ -76,11 +77,21 @@ class ExecutionOrder:
         self._phase = phase
         self.current[op] = None
 
+    def record_rendezvous(self, phase: Hashable) -> Op | None:
+        """Add a rendezvous to the current pass. Return None if no pass of this phase is under way."""
+        if not self.current or phase != self._phase:
+            return None
+        op: Op = RENDEZVOUS, self._rendezvous_count
+        self._rendezvous_count += 1
+        self._predicted_length = 0  # Unless it was predicted, the rest of the schedule is wasted.
+        self.current[op] = None
+        return op
+
     def end_pass(self) -> None:
         if self.current:
             key = self._phase, next(iter(self.current))
             self._recorded.setdefault(key, _RecordedPass()).update(list(self.current))
-            self.current, self._predicted_length = {}, 0
+            self.current, self._predicted_length, self._rendezvous_count = {}, 0, 0
 
     def recorded(self, phase: Hashable, first: Op) -> list[Op]:
         """The ops of the earlier passes that started with `first`."""

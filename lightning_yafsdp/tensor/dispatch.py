@@ -10,22 +10,29 @@ Note [Dispatch rules]
 A sharded result is correct only if all ranks would have computed the same full tensor. So rule 4 replaces rule 2
 wherever the result may depend on a rank's batch, which includes every op that autograd records. Autograd runs above
 these rules. It saves the sharded tensor, not a copy, and gives it a plain, full gradient from this rank's batch, which
-the engine reduce-scatters.
+the engine reduce-scatters. A write cannot turn to rule 4's plain result: see Note [Values that differ between ranks].
+
+A copy to the CPU is the user's own, for any thread or single rank to use, so it also follows rule 4.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from lightning_yafsdp._torch_compat import in_backward, tree_leaves, tree_map, tree_map_only
-from lightning_yafsdp.tensor import reductions, replay
+from lightning_yafsdp._torch_compat import in_backward, set_geometry, tree_leaves, tree_map, tree_map_only
+from lightning_yafsdp.comm.collectives import as_bytes
+from lightning_yafsdp.comm.errors import SEE_COMPATIBILITY
+from lightning_yafsdp.tensor import provenance, reductions, replay
 from lightning_yafsdp.tensor.local_shard import Caller, LocalShard
 from lightning_yafsdp.tensor.operators import OpInfo, Rule, classify
+from lightning_yafsdp.tensor.provenance import GradientUse, Provenance
 from lightning_yafsdp.tensor.sharded import ShardedTensor
 
 Arguments = dict[str, Any]
 _ROW_MAJOR_FORMATS = (None, torch.preserve_format, torch.contiguous_format)
+_LINEAR_OPS = ("add", "sub", "neg", "copy", "clone", "to_copy")
+_LINEAR_REDUCTIONS = (torch.distributed.ReduceOp.SUM.value, torch.distributed.ReduceOp.AVG.value)
 
 
 def dispatch(func: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
@@ -45,15 +52,9 @@ def _apply(func: Any, info: OpInfo, args: tuple[Any, ...], kwargs: Arguments) ->
         case Rule.NEW:
             return func(args[0].local_shard.tensor.new_empty(0, dtype=args[0].dtype), *args[1:], **kwargs)
         case Rule.LIKE:
-            return _like(func, args[0], args[1:], kwargs)
+            return _like(func, info, args[0], args[1:], kwargs)
         case Rule.INPLACE_VIEW if isinstance(args[0], ShardedTensor):
-            if func is torch.ops.aten.detach_.default:
-                return args[0]
-            raise RuntimeError(
-                f"{func} would change the shape or the memory of a tensor in place, which cannot be done with the "
-                f"sharded {args[0].local_shard.origin}. Use the form that returns a new tensor, or `copy_`. "
-                "Add and remove parametrizations before or after the run."
-            )
+            return _view_in_place(func, info, args[0], args[1:], kwargs)
         case Rule.UNSCALE:
             return _unscale(func, *args)
         case Rule.ELEMENTWISE if info.is_foreach:
@@ -65,27 +66,90 @@ def _apply(func: Any, info: OpInfo, args: tuple[Any, ...], kwargs: Arguments) ->
     return _run_unsharded(func, info, info.bind(args, kwargs))
 
 
-def all_gather(shard: LocalShard) -> torch.Tensor:
+def all_gather(shard: LocalShard, reader: str) -> torch.Tensor:
     """Return the flattened full tensor, in new memory. See Note [Reading a temporary on one rank]."""
-    flat = shard.context.communicator.gather(shard, optional=replay.can_replay(shard))
+    flat = shard.context.communicator.gather(shard, optional=replay.can_replay(shard), reader=reader)
     if flat is None:
         assert shard.trace is not None
-        flat = shard.trace.replay(all_gather)
+        flat = shard.trace.replay(lambda source: all_gather(source, reader))
     return flat
 
 
 def _view(func: Any, base: ShardedTensor, args: tuple[Any, ...], kwargs: Arguments) -> Any:
     if func is torch.ops.aten.detach.default:
         return base.alias(base)
-    shard = base.local_shard
-    views = func(base.view_in(torch.empty(shard.span.numel, dtype=shard.tensor.dtype, device="meta")), *args, **kwargs)
+    views = func(_on_meta(base), *args, **kwargs)
     return base.alias(views) if isinstance(views, torch.Tensor) else [base.alias(view) for view in views]
 
 
-def _like(func: Any, tensor: ShardedTensor, args: tuple[Any, ...], kwargs: Arguments) -> torch.Tensor:
-    if tensor.is_view or _is_used_by_model(tensor) or kwargs.get("memory_format") not in _ROW_MAJOR_FORMATS:
+def _view_in_place(func: Any, info: OpInfo, tensor: ShardedTensor, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+    if info.name == "detach_":
+        return tensor
+    if isinstance(tensor, torch.nn.Parameter) or info.name.startswith(("set_", "resize_")):
+        raise RuntimeError(
+            f"{func} would change the shape or the memory of a tensor in place, which cannot be done with the "
+            f"sharded {tensor.local_shard.origin}. Use the form that returns a new tensor, or `copy_`. "
+            f"Add and remove parametrizations before or after the run. {SEE_COMPATIBILITY}"
+        )
+    view = tensor.alias(func(_on_meta(tensor), *args, **kwargs))
+    set_geometry(tensor, view)
+    tensor.is_view = view.is_view
+    return tensor
+
+
+def _on_meta(tensor: ShardedTensor) -> torch.Tensor:
+    shard = tensor.local_shard
+    return tensor.view_in(torch.empty(shard.span.numel, dtype=shard.tensor.dtype, device="meta"))
+
+
+def _like(func: Any, info: OpInfo, tensor: ShardedTensor, args: tuple[Any, ...], kwargs: Arguments) -> torch.Tensor:
+    communicator, device = tensor.local_shard.context.communicator, kwargs.get("device")
+    for_host = communicator.in_run and communicator.caller is not Caller.UPDATE and device and device.type == "cpu"
+    if tensor.is_view or for_host or _is_used_by_model(tensor) or kwargs.get("memory_format") not in _ROW_MAJOR_FORMATS:
         return func(torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device), *args, **kwargs)
-    return ShardedTensor.like(tensor, func(tensor.local_shard.tensor, *args, **kwargs))
+    return _result(tensor, func(tensor.local_shard.tensor, *args, **kwargs), _derive(info, tensor, list(args)))
+
+
+def _result(ref: ShardedTensor, local: torch.Tensor, origin: Provenance | None) -> ShardedTensor:
+    result = ShardedTensor.like(ref, local)
+    result.local_shard.provenance = origin
+    return result
+
+
+def _derive(info: OpInfo, ref: ShardedTensor, operands: list[Any]) -> Provenance | None:
+    """Return the provenance of an elementwise result. See Note [Values that differ between ranks]."""
+    communicator = ref.local_shard.context.communicator
+    in_update = communicator.caller is Caller.UPDATE
+    # Such a scalar is a clipping factor or a trust ratio, and checking it would make the host wait in every step.
+    trusts_scalars = in_update or (communicator.has_taken_norm and not ref.local_shard.is_parameter)
+    inputs: list[Provenance | None] = []
+    for value in operands:
+        if isinstance(value, ShardedTensor):
+            inputs.append(value.local_shard.provenance or (None if in_update else communicator.current_version()))
+        elif isinstance(value, torch.Tensor):
+            if value.ndim or not trusts_scalars:
+                is_due = not (info.written or in_update) or communicator.is_check_due(ref.local_shard)
+                inputs.append(provenance.of_plain(value) if is_due else provenance.UNCHECKED)
+        elif type(value) in (int, float, complex) and in_update:
+            ref.local_shard.context.numbers_of_update.append(value)
+        elif type(value) in (int, float, complex):
+            inputs.append(provenance.of_constant(value))
+    known = [each for each in inputs if each is not None]
+    origin = provenance.combine(known) if len(known) > 1 else next(iter(known), None)
+    if origin and origin.is_unsynchronized and not _is_linear(info, operands):
+        return origin._replace(gradient=GradientUse.NONLINEAR)
+    return origin
+
+
+def _is_linear(info: OpInfo, operands: list[Any]) -> bool:
+    """Whether the op only adds, copies or scales its sharded operands."""
+    name = info.name.removeprefix("_foreach").strip("_")
+    return name in _LINEAR_OPS or (name in ("mul", "div") and next(_sharded(operands[1:]), None) is None)
+
+
+def _inputs(info: OpInfo, arguments: Arguments) -> list[Any]:
+    """The operands that the op's result depends on."""
+    return [value for name, value in arguments.items() if name != "out" and not (name == "self" and info.overwrites)]
 
 
 def _is_used_by_model(tensor: ShardedTensor) -> bool:
@@ -100,19 +164,20 @@ def _elementwise(func: Any, info: OpInfo, arguments: Arguments) -> Any:
         return _run_unsharded(func, info, arguments)
     written = [arguments[name] for name in info.names if name in info.written and name in arguments]
     local = {name: _to_local(value, ref) for name, value in arguments.items()}
-    shard = ref.local_shard
+    shard, origin = ref.local_shard, _derive(info, ref, _inputs(info, arguments))
     if len(written) == 1 and replay.can_replay(shard) and not shard.context.communicator.is_addressable(shard):
         # No other tensor depends on a temporary, so this write only extends its trace.
-        shard.trace = _trace(func, arguments, ref)
+        _check_synchronized(shard, origin)
+        shard.trace, shard.provenance = _trace(func, arguments, ref), origin
         shard.context.snapshots.pop(shard, None)
     else:
-        _before_write(written)
+        _before_write([(tensor, origin) for tensor in written])
     result = func(**local)
     if written:
         return written[0] if len(written) == 1 else tuple(written)
     if isinstance(result, tuple):
-        return tuple(ShardedTensor.like(ref, local) for local in result)
-    result = ShardedTensor.like(ref, result)
+        return tuple(_result(ref, local, origin) for local in result)
+    result = _result(ref, result, origin)
     result.local_shard.trace = _trace(func, arguments, ref)
     return result
 
@@ -138,26 +203,32 @@ def _foreach(func: Any, info: OpInfo, arguments: Arguments) -> Any:
         return _run_unsharded(func, info, arguments)
     rows = [dict(zip(lists, row, strict=True)) for row in zip(*(arguments[name] for name in lists), strict=True)]
     refs = [_find_reference(info, row) for row in rows]
-    written = [row[name] for row in rows for name in lists if name in info.written]
-    _before_write(written)
+    origins = [
+        None if ref is None else _derive(info, ref, _inputs(info, row | others))
+        for row, ref in zip(rows, refs, strict=True)
+    ]
+    written = [name for name in lists if name in info.written]
+    _before_write([(row[name], origin) for row, origin in zip(rows, origins, strict=True) for name in written])
     # If any row needs an all-gather, the rows run one by one, so that only one full tensor exists at a time.
     if not all(map(_is_local_row, rows, refs)):
-        results = [_foreach_row(func, info, row, others, ref) for row, ref in zip(rows, refs, strict=True)]
+        results = [_foreach_row(func, info, others, *each) for each in zip(rows, refs, origins, strict=True)]
         return None if info.written else [result[0] for result in results]
     local = {name: [_to_local(row[name], ref) for row, ref in zip(rows, refs, strict=True)] for name in lists}
     results = func(**local, **others)
-    return None if info.written else [ShardedTensor.like(a, r) for a, r in zip(refs, results, strict=True)]  # type: ignore[arg-type]
+    return None if info.written else list(map(_result, refs, results, origins))  # type: ignore[arg-type]
 
 
 def _is_local_row(row: Arguments, ref: ShardedTensor | None) -> bool:
     return ref is not None and all(_sharded_like(tensor, ref) for tensor in _sharded(row))
 
 
-def _foreach_row(func: Any, info: OpInfo, row: Arguments, others: Arguments, ref: ShardedTensor | None) -> Any:
+def _foreach_row(
+    func: Any, info: OpInfo, others: Arguments, row: Arguments, ref: ShardedTensor | None, origin: Provenance | None
+) -> Any:
     if ref is None:
         return _run_unsharded(func, info, {name: [value] for name, value in row.items()} | others)
     results = func(**{name: [_to_local(value, ref)] for name, value in row.items()}, **others)
-    return None if info.written else [ShardedTensor.like(ref, results[0])]
+    return None if info.written else [_result(ref, results[0], origin)]
 
 
 def _find_reference(info: OpInfo, arguments: Arguments) -> ShardedTensor | None:
@@ -177,8 +248,10 @@ def _find_reference(info: OpInfo, arguments: Arguments) -> ShardedTensor | None:
     # A result of one element is often logged, and read later by rank 0 alone, so it must be a plain tensor. The
     # exception is Lightning's teardown, which moves every parameter to the CPU: after a failure, the other ranks are
     # not there for an all-gather.
-    is_moved = not ref.local_shard.context.communicator.in_run and arguments.get("device") not in (None, ref.device)
-    if shape.numel() == 1 and not is_moved:
+    in_run, device = ref.local_shard.context.communicator.in_run, arguments.get("device")
+    if shape.numel() == 1 and (in_run or device in (None, ref.device)):
+        return None
+    if in_run and (ref.is_host_copy or (device is not None and device.type == "cpu")):
         return None
     for tensor in tensors.values():
         if tensor.requires_grad and torch.is_grad_enabled():
@@ -216,7 +289,7 @@ def _to_local(value: Any, ref: Any) -> Any:
 
 
 def _unscale(func: Any, gradients: list[torch.Tensor], found_inf: torch.Tensor, scale: torch.Tensor) -> None:
-    _before_write(gradients)
+    _before_write([(g, g.local_shard.provenance) for g in _sharded(gradients)])
     func([g.local_shard.tensor if isinstance(g, ShardedTensor) else g for g in gradients], found_inf, scale)
     next(_sharded(gradients)).local_shard.context.communicator.all_reduce_overflow(found_inf)
 
@@ -253,32 +326,68 @@ def _run_unsharded(func: Any, info: OpInfo, arguments: Arguments) -> Any:
 
     def unshard(value: ShardedTensor) -> torch.Tensor:
         if value.local_shard not in flats:
-            flats[value.local_shard] = all_gather(value.local_shard)
+            flats[value.local_shard] = all_gather(value.local_shard, info.name)
         full = value.view_in(flats[value.local_shard])
         originals[id(full)] = value
         return full
 
     full_arguments = tree_map_only(ShardedTensor, unshard, arguments)
     if func.namespace == "c10d":
-        written[0].local_shard.context.communicator.before_collective(written[0].local_shard)
-    result = func(**full_arguments)
-    if not written:
+        result, changed = _run_collective(func, info, full_arguments, flats)
+        written = [tensor for tensor in written if tensor.local_shard in changed]
+    else:
+        result = func(**full_arguments)
+    if not info.written:
         return result
-    if func.namespace == "c10d":
-        work = result[-1] if isinstance(result, tuple) else result
-        if work is not None and (work := torch.distributed.Work.unbox(work)) is not None:
-            work.wait()
-    _before_write(written)
-    for shard in dict.fromkeys(tensor.local_shard for tensor in written):
+    is_unsynchronized = any(shard.provenance and shard.provenance.is_unsynchronized for shard in flats)
+    gradient = GradientUse.NONLINEAR if is_unsynchronized else GradientUse.NONE
+    targets, writes = {tensor.local_shard: tensor for tensor in written}, []
+    for shard, tensor in targets.items():
+        is_due = shard.context.communicator.is_check_due(shard)
+        origin = provenance.of_plain(flats[shard]) if is_due else provenance.UNCHECKED
+        writes.append((tensor, origin._replace(gradient=gradient)))
+    _before_write(writes)
+    for shard in targets:
         shard.tensor.copy_(shard.slice_of(flats[shard]))
     return tree_map(lambda value: originals.get(id(value), value), result)
 
 
-def _before_write(tensors: list[Any]) -> None:
-    shards = [tensor.local_shard for tensor in tensors if isinstance(tensor, ShardedTensor)]
-    if shards:
-        shards[0].context.communicator.before_write(shards)
-        shards[0].context.mark_written()
+def _run_collective(
+    func: Any, info: OpInfo, arguments: Arguments, flats: dict[LocalShard, torch.Tensor]
+) -> tuple[Any, list[LocalShard]]:
+    """Run a torch.distributed op on the full tensors, and return the shards that it has changed too. A write needs all
+    ranks, and the source of a broadcast may be the only one that has passed a sharded tensor."""
+    first = next(iter(flats))
+    first.context.communicator.before_collective(first)
+    if info.name == "send":  # It changes nothing, and to wait for it could block a ring of sends.
+        return func(**arguments), []
+    before = {shard: flat.clone() for shard, flat in flats.items()}
+    result = func(**arguments)
+    work = result[-1] if isinstance(result, tuple) else result
+    if work is not None and (work := torch.distributed.Work.unbox(work)) is not None:
+        work.wait()
+    if info.name.startswith("allreduce") and arguments["reduce_op"].op() in _LINEAR_REDUCTIONS:
+        for shard in flats:
+            if shard.provenance and shard.provenance.gradient is GradientUse.LINEAR:  # It is averaged by hand.
+                shard.provenance = shard.provenance._replace(gradient=GradientUse.NONE)
+    return result, [shard for shard, flat in flats.items() if not torch.equal(as_bytes(flat), as_bytes(before[shard]))]
+
+
+def _before_write(tensors: Sequence[tuple[Any, Provenance | None]]) -> None:
+    """Each tensor comes with the provenance of its new values."""
+    writes = [(tensor.local_shard, origin) for tensor, origin in tensors if isinstance(tensor, ShardedTensor)]
+    for shard, origin in writes:
+        _check_synchronized(shard, origin)
+    if writes:
+        context = writes[0][0].context
+        context.communicator.before_write(writes)
+        context.mark_written()
+
+
+def _check_synchronized(target: LocalShard, origin: Provenance | None) -> None:
+    if origin and origin.is_unsynchronized and not (target.provenance and target.provenance.is_unsynchronized):
+        name = target.origin if target.is_parameter else f"a tensor that is sharded like {target.origin}"
+        raise provenance.unsynchronized_error(name)
 
 
 def _sharded(values: Any) -> Iterator[ShardedTensor]:

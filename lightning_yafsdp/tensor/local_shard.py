@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import torch
 
 from lightning_yafsdp.plan.span import Span
+from lightning_yafsdp.tensor.provenance import Provenance
 
 if TYPE_CHECKING:
     from lightning_yafsdp.tensor.replay import OpTrace
@@ -38,10 +39,12 @@ class ShardCommunicator(ABC):
 
     caller = Caller.HOOK
     in_run = False
+    optimizer_name = ""  # of the latest update
+    has_taken_norm = False  # of sharded tensors, since the step began
 
     @abstractmethod
-    def gather(self, shard: "LocalShard", *, optional: bool) -> torch.Tensor | None:
-        """All-gather the full tensor, flattened, into new memory."""
+    def gather(self, shard: "LocalShard", *, optional: bool, reader: str) -> torch.Tensor | None:
+        """All-gather the full tensor, flattened, into new memory. `reader` names the operator, for messages."""
 
     def reduce(self, shards: Sequence["LocalShard"], reduction: Reduction, *, optional: bool) -> torch.Tensor | None:
         """Return the reduction of each full tensor, or None to make the caller all-gather instead."""
@@ -54,8 +57,24 @@ class ShardCommunicator(ABC):
         """Whether other ranks can find their shard of this tensor without being at the same line of code."""
         return False
 
-    def before_write(self, shards: Sequence["LocalShard"]) -> None:  # noqa: B027
-        """Called before any op changes these shards."""
+    def is_check_due(self, shard: "LocalShard") -> bool:
+        """Whether to take a fingerprint of a plain tensor that is about to be written to this shard."""
+        return True
+
+    def current_version(self) -> Provenance | None:
+        """The provenance of the present values of parameters, gradients and optimizer state."""
+        return None
+
+    def before_write(self, writes: Sequence[tuple["LocalShard", Provenance | None]]) -> None:
+        """Called before any op changes these shards, each with the provenance of its new values."""
+        for shard, origin in writes:
+            shard.provenance = origin
+
+    def note_write_by_layer(self, shard: "LocalShard", full: torch.Tensor) -> None:  # noqa: B027
+        """Called when a layer has changed its unsharded parameter."""
+
+    def note_assignment(self, shard: "LocalShard", source: torch.Tensor) -> None:  # noqa: B027
+        """Called when a tensor has been assigned to a parameter's `.data`."""
 
     def after_write(self) -> None:  # noqa: B027
         """Called when that op is done."""
@@ -76,6 +95,7 @@ class ShardContext:
         self.patches: Any = None  # See `patch_torch_for`.
         self.writes = 0  # An OpTrace is valid only until this count changes.
         self.snapshots: dict[LocalShard, torch.Tensor] = {}  # See `ShardedTensor._snapshot`.
+        self.numbers_of_update: list[float] = []  # the Python numbers that the optimizer has used in this update
 
     def mark_written(self) -> None:
         """Invalidate all traces and snapshots, because a shard has changed."""
@@ -86,7 +106,7 @@ class ShardContext:
 class LocalShard:
     """This rank's range of a flattened tensor. All ShardedTensors that alias each other share one LocalShard."""
 
-    __slots__ = ("__weakref__", "context", "is_parameter", "origin", "span", "tensor", "trace")
+    __slots__ = ("__weakref__", "context", "is_parameter", "origin", "provenance", "span", "tensor", "trace")
 
     def __init__(self, local: torch.Tensor, span: Span, context: ShardContext, origin: str, is_parameter: bool = False):
         self.tensor = local  # plain and 1-D
@@ -95,6 +115,7 @@ class LocalShard:
         self.origin = origin  # the name of the parameter that it is, or was computed from
         self.is_parameter = is_parameter
         self.trace: OpTrace | None = None  # how it was computed, if it is a temporary
+        self.provenance: Provenance | None = None  # None for the tensors that all ranks keep up to date together
 
     @property
     def held(self) -> range:

@@ -16,7 +16,7 @@ class Rule(Enum):
 
     DECOMPOSE = auto()  # It is made of other ops. Under inference mode, autograd has not decomposed it already.
     VIEW = auto()
-    INPLACE_VIEW = auto()  # It changes a tensor's shape or storage, such as `t_`, and is refused.
+    INPLACE_VIEW = auto()  # It changes a tensor's shape or storage, such as `t_`.
     NEW = auto()  # It reads only its operand's dtype and device, such as `new_zeros`.
     LIKE = auto()  # It also reads its operand's shape, such as `zeros_like`.
     ELEMENTWISE = auto()
@@ -40,6 +40,12 @@ class OpInfo:
     names: tuple[str, ...]  # of its arguments, in order
     written: frozenset[str]  # the arguments that it changes
     is_foreach: bool  # It takes lists of tensors, as foreach ops and fused optimizers do.
+    name: str  # without its namespace
+
+    @property
+    def overwrites(self) -> bool:
+        """Whether its result does not depend on the old values of the tensor that it changes."""
+        return self.name.removeprefix("_foreach_") in ("copy_", "zero_", "fill_")
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Return all arguments of a call by name."""
@@ -57,10 +63,10 @@ def classify(func: Any) -> OpInfo:
     schema = schema_of(func)
     names = tuple(argument.name for argument in schema.arguments)
     written = frozenset(name for _, name in written_arguments(func))
-    if func.namespace == "c10d":  # Their schemas don't say what they write.
-        return OpInfo(Rule.ALL_GATHER, names, frozenset(names), is_foreach=False)
     name = schema.name.partition("::")[2]
-    return OpInfo(_rule(func, name), names, written, is_foreach=name.startswith(("_foreach_", "_fused_")))
+    if func.namespace == "c10d":  # Their schemas don't say what they write.
+        return OpInfo(Rule.ALL_GATHER, names, frozenset(names), is_foreach=False, name=name)
+    return OpInfo(_rule(func, name), names, written, is_foreach=name.startswith(("_foreach_", "_fused_")), name=name)
 
 
 def _rule(func: Any, name: str) -> Rule:

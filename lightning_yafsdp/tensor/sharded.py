@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_yafsdp._torch_compat import IS_PARAMETER, make_wrapper, no_torch_function
+from lightning_yafsdp._torch_compat import IS_PARAMETER, forbid_data_pointer, make_wrapper, no_torch_function
+from lightning_yafsdp.comm.errors import SEE_COMPATIBILITY
 from lightning_yafsdp.tensor.local_shard import Caller, LocalShard
 
-OWN_ATTRIBUTES = ("local_shard", "is_view", IS_PARAMETER)
+OWN_ATTRIBUTES = ("local_shard", "is_view", "is_host_copy", IS_PARAMETER)
 
 
 class ShardedTensor(torch.Tensor):
@@ -22,6 +23,7 @@ class ShardedTensor(torch.Tensor):
 
     local_shard: LocalShard
     is_view = False  # False if it has exactly the elements of the full tensor, in the same order.
+    is_host_copy = False  # It came from `.cpu()` on a CPU rank, and stands for what would be a full copy on a GPU.
 
     __torch_function__ = no_torch_function
 
@@ -34,6 +36,7 @@ class ShardedTensor(torch.Tensor):
             self = make_wrapper(cls, shape, view.stride(), view.storage_offset(), dtype=view.dtype, device=local.device)
             self.is_view = not (view.is_contiguous() and view.numel() == shard.span.numel and view.dtype == local.dtype)
         self.local_shard = shard
+        forbid_data_pointer(self)
         return self
 
     def __init__(self, *_: Any) -> None:  # `torch.Tensor(sharded)` calls it too.
@@ -48,9 +51,9 @@ class ShardedTensor(torch.Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return dispatch.dispatch(func, args, kwargs or {})
 
-    def unsharded(self) -> torch.Tensor:
+    def unsharded(self, reader: str = "a copy") -> torch.Tensor:
         """All-gather a plain copy of the full tensor."""
-        return self.view_in(dispatch.all_gather(self.local_shard))
+        return self.view_in(dispatch.all_gather(self.local_shard, reader))
 
     def view_in(self, flat: torch.Tensor) -> torch.Tensor:
         """Return this tensor as a view of `flat`, the flattened full tensor of its local shard."""
@@ -58,10 +61,36 @@ class ShardedTensor(torch.Tensor):
 
     def alias(self, view: torch.Tensor) -> "ShardedTensor":
         """Return another tensor on the same local shard, with the sizes, strides and offset of `view`."""
-        if self.is_inference() == torch.is_inference_mode_enabled():
-            return ShardedTensor(self.local_shard, view.shape, view)
-        with torch.inference_mode(self.is_inference()):  # A view must be an inference tensor if its base is one.
-            return ShardedTensor(self.local_shard, view.shape, view)
+        if self.is_inference() != torch.is_inference_mode_enabled():
+            with torch.inference_mode(self.is_inference()):  # A view must be an inference tensor if its base is one.
+                return self.alias(view)
+        alias = ShardedTensor(self.local_shard, view.shape, view)
+        if self.is_host_copy:
+            alias.is_host_copy = True
+        return alias
+
+    def cpu(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return self._as_host_copy(super().cpu(*args, **kwargs))
+
+    def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        result = super().to(*args, **kwargs)
+        device = kwargs.get("device", args[0] if args else None)
+        if self.is_cpu and isinstance(device, str):
+            return self._as_host_copy(result)
+        # This is usually `.to(self.device)`, which makes no copy on a GPU either.
+        if self.is_cpu and isinstance(device, torch.device) and not self.requires_grad:
+            return self._as_host_copy(result, may_copy=False)
+        return result
+
+    def _as_host_copy(self, moved: torch.Tensor, *, may_copy: bool = True) -> torch.Tensor:
+        """On a CPU rank nothing is moved. A temporary is copied in full all the same, as on a GPU. For any other
+        tensor the result is an alias, as under DDP, whose copies are then made in full."""
+        communicator = self.local_shard.context.communicator
+        if moved is not self or not communicator.in_run:
+            return moved
+        alias: Any = torch.ops.aten.alias(self)
+        alias.is_host_copy = True
+        return alias.clone() if may_copy and not communicator.is_addressable(self.local_shard) else alias
 
     @property
     def data(self) -> "ShardedTensor":
@@ -81,25 +110,29 @@ class ShardedTensor(torch.Tensor):
         if not is_compatible or self.is_view:
             raise RuntimeError(
                 f"{shard.origin} is sharded, so its shape, dtype and device cannot change during a run. "
-                "Make the change before the run, or in `configure_model`."
+                f"Make the change before the run, or in `configure_model`. {SEE_COMPATIBILITY}"
             )
         if source is not None and source.is_parameter and shard.is_parameter:
             warnings.warn(
-                f"Assigning to `.data` copies {source.origin} into {shard.origin}: sharded parameters "
-                "cannot share memory. To tie them, use one Parameter in both modules. To copy, use `copy_`.",
+                f"YaFSDP differs from DDP: Assigning to `.data` copies {source.origin} into {shard.origin}: sharded "
+                "parameters cannot share memory. To tie them, use one Parameter in both modules. To copy, use `copy_`.",
                 stacklevel=2,
             )
         # This tensor's memory must stay in the flat parameter's shard. So its aliases get a copy of the old values.
         self.local_shard = LocalShard(shard.tensor, shard.span, shard.context, shard.origin, shard.is_parameter)
         shard.tensor, shard.is_parameter = shard.tensor.clone(), False
+        self.local_shard.provenance = shard.provenance
         self.data.copy_(value.detach())
+        if self.local_shard.is_parameter:
+            shard.context.communicator.note_assignment(shard, value)
 
     def tolist(self) -> Any:
-        return self.unsharded().tolist()
+        return self.unsharded("tolist").tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        array = self.unsharded().requires_grad_(self.requires_grad).numpy(force=force)
-        array.flags.writeable = False  # It is a copy, so a write would be lost.
+        array = self.unsharded("numpy").requires_grad_(self.requires_grad).numpy(force=force)
+        if not (force or self.is_host_copy):
+            array.flags.writeable = False  # A write would be meant for the tensor, and be lost in this copy.
         return array
 
     def data_ptr(self) -> int:
@@ -112,25 +145,26 @@ class ShardedTensor(torch.Tensor):
         return self._snapshot().__dlpack__(*args, **kwargs)
 
     def _snapshot(self) -> torch.Tensor:
-        """Return a full copy for readers of raw memory, such as safetensors. It lasts until the next write or step."""
+        """A full copy for readers of raw memory, such as safetensors. A write, a step or a collective ends it."""
         context = self.local_shard.context
         if context.communicator.caller is Caller.UPDATE:
             raise RuntimeError(
                 f"The optimizer asks for a raw pointer to {self.local_shard.origin}, of which this rank holds "
-                "only a shard. Use an optimizer written in torch operators, such as torch.optim.AdamW(fused=True)."
+                "only a shard. Use an optimizer written in torch operators, such as torch.optim.AdamW(fused=True). "
+                f"{SEE_COMPATIBILITY}"
             )
         if self.local_shard not in context.snapshots:
-            context.snapshots[self.local_shard] = dispatch.all_gather(self.local_shard)
+            context.snapshots[self.local_shard] = dispatch.all_gather(self.local_shard, "a read of its memory")
         return self.view_in(context.snapshots[self.local_shard])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        result = memo[id(self)] = self._as_plain(self.unsharded())
+        result = memo[id(self)] = self._as_plain(self.unsharded("deepcopy"))
         vars(result).update(copy.deepcopy(user_attributes(self), memo))
         return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # Move it to the CPU, because torch.save holds all tensors until it writes.
-        plain = self._as_plain(self.unsharded().cpu())
+        plain = self._as_plain(self.unsharded("pickling").cpu())
         vars(plain).update(user_attributes(self))
         return plain.__reduce_ex__(protocol)
 

@@ -17,7 +17,7 @@ _names = PrivateNames()
 optimizers_to_device: Callable[[Any, torch.device], None] = _names.get(optimizer, "_optimizers_to_device")
 _StockLauncher: Any = _names.get(launchers, "_SubprocessScriptLauncher")
 _names.expect(_StockLauncher, "_call_children_scripts", "_check_can_spawn_children")
-_names.expect(DDPStrategy, "_configure_launcher", "_get_process_group_backend")
+_names.expect(DDPStrategy, "_configure_launcher", "_get_process_group_backend", "_setup_model")
 
 
 def check_lightning(strategy: DDPStrategy) -> None:
@@ -39,6 +39,14 @@ class StrategyBase(DDPStrategy):
     def _configure_launcher(self) -> None:
         super()._configure_launcher()
         self._launcher = self._own_launcher() or self._launcher
+
+    def _wrap_model(self, model: torch.nn.Module) -> torch.nn.Module:
+        """Return what stands for DistributedDataParallel."""
+        return model
+
+    @override
+    def _setup_model(self, model: torch.nn.Module) -> Any:
+        return self._wrap_model(model)
 
     def _chosen_backend(self) -> str:
         return self._get_process_group_backend()

@@ -12,6 +12,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.precision import MixedPrecision, Precision
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from lightning_yafsdp._torch_compat import NO_DATA_POINTER
+from lightning_yafsdp.comm.errors import SEE_COMPATIBILITY
 from lightning_yafsdp.comm.negotiation import RequestKind
 from lightning_yafsdp.engine.engine import Engine
 from lightning_yafsdp.patches import Patch, Patches
@@ -21,6 +23,11 @@ from lightning_yafsdp.trainer._lightning_compat import checkpoint_connector, sig
 log = logging.getLogger("lightning_yafsdp")
 
 SIGTERM, REQUEUE = 1, 2  # the bits of `NegotiationState.signals`
+_RAW_MEMORY = (
+    "YaFSDP: C++ code has asked for the memory of a tensor that has none. Outside its layer's call a parameter is "
+    "sharded, and so are gradients and optimizer state. Pass that code a `copy.deepcopy` of the tensor, which is a "
+    f"full copy, or call it inside the layer. {SEE_COMPATIBILITY}"
+)
 
 
 def resume_as_rank_zero_does(trainer: Trainer, runtime: Runtime) -> None:
@@ -35,10 +42,10 @@ def resume_as_rank_zero_does(trainer: Trainer, runtime: Runtime) -> None:
 
 
 class LoopPatches:
-    """Patches one Trainer until the runtime closes the engine."""
+    """Patches one Trainer until the run ends."""
 
-    def __init__(self, trainer: Trainer, runtime: Runtime, engine: Engine) -> None:
-        self._trainer, self._runtime, self._engine, self._checkpoints = trainer, runtime, engine, runtime.checkpoints
+    def __init__(self, trainer: Trainer, runtime: Runtime) -> None:
+        self._trainer, self._runtime, self._checkpoints = trainer, runtime, runtime.checkpoints
         patches, epoch_loop, signals = runtime.patches, trainer.fit_loop.epoch_loop, signal_connector(trainer)
         patches.wrap(Patch.RUN_STAGE, trainer, self._run_stage)
         patches.wrap(Patch.ADVANCE, epoch_loop, self._advance)
@@ -49,7 +56,7 @@ class LoopPatches:
         patches.wrap(Patch.END_OF_PREDICTION, trainer.predict_loop, self._end_prediction)
         patches.wrap(Patch.SIGTERM_HANDLER, signals, self._note_sigterm)
         self._requeue: Callable[..., None] | None = patches.wrap(Patch.REQUEUE_HANDLER, signals, self._note_requeue)
-        patches.replace(Patch.METRIC_SYNC, torchmetrics.Metric, self._draining_metric_sync())
+        patches.replace(Patch.METRIC_SYNC, torchmetrics.Metric, self._guarded_metric_sync())
         for callback in trainer.checkpoint_callbacks:
             if getattr(callback, "save_last", None) == "link":
                 patches.wrap(Patch.LINK_CHECKPOINT, callback, self._link_if_saved)
@@ -57,7 +64,16 @@ class LoopPatches:
                 patches.wrap(Patch.FILE_EXISTS, callback, self._file_exists)
         plugin = trainer.precision_plugin
         if type(plugin) is MixedPrecision and plugin.scaler is None:
-            patches.replace(Patch.CLIP_GRADIENTS, plugin, functools.partial(Precision.clip_gradients, plugin))
+            patches.wrap(Patch.CLIP_GRADIENTS, plugin, lambda _, *a, **k: Precision.clip_gradients(plugin, *a, **k))
+
+    @property
+    def _engine(self) -> Engine:
+        assert self._runtime.engine is not None
+        return self._runtime.engine
+
+    def __reduce__(self) -> Any:
+        """A copy of the strategy is no part of the run."""
+        return type(None), ()
 
     # After each batch
 
@@ -103,6 +119,8 @@ class LoopPatches:
                 # Lightning would exit with 0, and a job scheduler would conclude that the job has finished.
                 error.code = 128 + signal.SIGTERM  # type: ignore[attr-defined]
                 self._engine.drain(RequestKind.BARRIER, "stopping after SIGTERM")
+            if isinstance(error, RuntimeError) and NO_DATA_POINTER in str(error):
+                error.add_note(_RAW_MEMORY)
             self._runtime.fail(error, orderly=orderly)
             if self._runtime.options.start_method != "popen":  # Spawned ranks exit without a teardown.
                 self._runtime.abandon_saves()
@@ -115,7 +133,7 @@ class LoopPatches:
 
     def _stop_if_terminated(self) -> None:
         """After the last batch, no other negotiation would carry a signal."""
-        if self._runtime.engine is not self._engine:  # A hook has started another run, whose end closed the engine.
+        if self._runtime.engine is None:  # A hook has started another run, whose end closed the engine.
             return
         self._engine.drain(RequestKind.BARRIER, "ending the run")
         self.act_on_signals()
@@ -150,11 +168,11 @@ class LoopPatches:
             self._checkpoints.wait_for(filepath)
         return exists(filepath, *args, **kwargs)
 
-    def _draining_metric_sync(self) -> Callable[..., None]:
+    def _guarded_metric_sync(self) -> Callable[..., None]:
         sync = torchmetrics.Metric.sync
 
         @functools.wraps(sync)
-        def drain_then_sync(
+        def sync_unless_failed(
             metric: Any,
             dist_sync_fn: Any = None,
             process_group: Any = None,
@@ -163,8 +181,6 @@ class LoopPatches:
             **kwargs: Any,
         ) -> None:
             should_sync = should_sync and self._runtime.allows_collectives()
-            if should_sync and not self._trainer.interrupted:
-                self._engine.drain(RequestKind.LOOP_END, "synchronizing a metric")
             sync(metric, dist_sync_fn, process_group, should_sync, *args, **kwargs)
 
-        return drain_then_sync
+        return sync_unless_failed

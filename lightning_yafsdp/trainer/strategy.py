@@ -1,8 +1,9 @@
 """`YaFSDPStrategy`, which passes the Trainer's hooks on to the runtime and its engine."""
 
 import inspect
+import pickle
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,9 @@ from typing import Any, Literal, TypeVar
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
+from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.core.optimizer import LightningOptimizer
+from lightning.pytorch.plugins import ClusterEnvironment, Precision
 from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
@@ -22,6 +25,7 @@ from typing_extensions import override
 
 from lightning_yafsdp import deferred_init
 from lightning_yafsdp.checkpoint.manager import has_sharded_tensors
+from lightning_yafsdp.comm.errors import SEE_COMPATIBILITY
 from lightning_yafsdp.engine.engine import Engine, RunSettings
 from lightning_yafsdp.options import Options, refusing_unknown_options
 from lightning_yafsdp.plan import summary
@@ -30,6 +34,7 @@ from lightning_yafsdp.plan.mesh import Mesh
 from lightning_yafsdp.runtime import Runtime
 from lightning_yafsdp.tensor import ShardedTensor
 from lightning_yafsdp.trainer._lightning_compat import StrategyBase, check_lightning, optimizers_to_device
+from lightning_yafsdp.trainer.ddp_wrapper import DDPWrapper
 from lightning_yafsdp.trainer.launcher import Launcher
 from lightning_yafsdp.trainer.loop_patches import LoopPatches, resume_as_rank_zero_does
 
@@ -51,6 +56,10 @@ class YaFSDPStrategy(StrategyBase):
         timeout: How long a rank waits for the others, in seconds or as a timedelta (``"h:mm:ss"`` in YAML).
         process_group_backend: By default, NCCL on CUDA and gloo on the CPU.
         start_method: How Lightning starts the ranks, unless torchrun or SLURM did.
+        broadcast_buffers: Broadcast rank 0's module buffers before a step, whenever DDP does.
+        find_unused_parameters: Accepted as for ``DDPStrategy``. Unused parameters are allowed in either case.
+
+    The remaining arguments are the accelerator and the plugins, which every strategy of Lightning takes.
     """
 
     strategy_name = "yafsdp"
@@ -69,10 +78,24 @@ class YaFSDPStrategy(StrategyBase):
         timeout: float | timedelta = 1800,
         process_group_backend: str | None = None,
         start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
+        broadcast_buffers: bool = True,
+        find_unused_parameters: bool = True,
+        accelerator: Accelerator | None = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: ClusterEnvironment | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision_plugin: Precision | None = None,
     ) -> None:
         options = Options.parse(locals())
         super().__init__(
-            process_group_backend=process_group_backend, timeout=options.timeout, start_method=start_method
+            accelerator=accelerator,
+            parallel_devices=parallel_devices,
+            cluster_environment=cluster_environment,
+            checkpoint_io=checkpoint_io,
+            precision_plugin=precision_plugin,
+            process_group_backend=process_group_backend,
+            timeout=options.timeout,
+            start_method=start_method,
         )
         self._runtime = Runtime(
             options,
@@ -81,14 +104,15 @@ class YaFSDPStrategy(StrategyBase):
             is_interrupted=self._is_interrupted,
             stock_plugin=TorchCheckpointIO(),
         )
-        self._has_user_checkpoint_io = False
+        self._has_user_checkpoint_io = checkpoint_io is not None
         self._loop_patches: LoopPatches | None = None
         self._broadcast_buffers_next = False
 
     @classmethod
     @override
     def register_strategies(cls, strategy_registry: Any) -> None:
-        strategy_registry.register(cls.strategy_name, cls, description="Sharded training with YaFSDP", override=True)
+        for name in (cls.strategy_name, "ddp_yafsdp"):  # Some libraries look for "ddp" in the name.
+            strategy_registry.register(name, cls, description="Sharded training with YaFSDP", override=True)
 
     @override
     def __repr__(self) -> str:
@@ -127,13 +151,14 @@ class YaFSDPStrategy(StrategyBase):
     def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
-        self._runtime.end_load(trainer.lightning_module)
-        engine = self._runtime.engine or self._shard()
-        engine.broadcast_module_buffers()
-        self._broadcast_buffers_next = trainer.state.fn == TrainerFn.FITTING
-        self._loop_patches = self._loop_patches or LoopPatches(trainer, self._runtime, engine)
+        engine, is_fitting = self._shard(), trainer.state.fn == TrainerFn.FITTING
+        if self._runtime.options.broadcast_buffers or not is_fitting:
+            engine.broadcast_module_buffers()
+        self._broadcast_buffers_next = is_fitting
+        self._loop_patches = self._loop_patches or LoopPatches(trainer, self._runtime)
         self._runtime.patches.callback(setattr, self, "_loop_patches", None)
-        if trainer.state.fn == TrainerFn.FITTING:
+        if is_fitting:
+            self.model = DDPWrapper(trainer.lightning_module, self._runtime)
             self.setup_optimizers(trainer)
             optimizers_to_device(self.optimizers, self.root_device)  # An earlier run left their state on the CPU.
             recomputed = None if engine.budget else engine.num_recomputed
@@ -141,6 +166,19 @@ class YaFSDPStrategy(StrategyBase):
             if advice := summary.advice(engine.plan, engine.num_kept):
                 rank_zero_warn(advice)
         self.setup_precision_plugin()
+
+    @override
+    def configure_ddp(self) -> None:
+        """Users call this, or `setup`, after they have added parameters in the middle of a run."""
+        assert self.lightning_module is not None
+        self.model = self._wrap_model(self.lightning_module)
+
+    @override
+    def _wrap_model(self, model: nn.Module) -> nn.Module:
+        if model is not self.lightning_module:
+            raise ValueError(f"Only the LightningModule is sharded. Make this module a part of it. {SEE_COMPATIBILITY}")
+        self._shard()
+        return DDPWrapper(model, self._runtime)
 
     @override
     def setup_optimizers(self, trainer: Trainer) -> None:
@@ -156,24 +194,21 @@ class YaFSDPStrategy(StrategyBase):
     @override
     def teardown(self) -> None:
         self._runtime.stop(self.barrier)
-        # A module whose set-up failed may still be on the meta device, from where Lightning cannot move it.
-        module = self.lightning_module
-        is_meta = module is not None and any(tensor.is_meta for tensor in (*module.parameters(), *module.buffers()))
-        with self._without_module() if is_meta else nullcontext():
+        module = self.model = self.lightning_module
+        can_move = module is None or all(map(_can_move, (*module.parameters(), *module.buffers())))
+        with nullcontext() if can_move else self._without_module():
             super().teardown()
 
     def _shard(self, loaded: Collection[str] = ()) -> Engine:
         """Shard the module at set-up, or before that if a checkpoint is about to be loaded into it."""
         module = self.lightning_module
         assert module is not None
-        if training := module.trainer.state.fn == TrainerFn.FITTING:
-            self._convert_batch_norms(module)
+        training = module.trainer.state.fn == TrainerFn.FITTING
+        prepare = self._convert_batch_norms if training else lambda _: None
         dtype = AUTOCAST_DTYPES.get(self.precision_plugin.precision)
         settings = RunSettings(training=training, autocast_dtype=dtype, announce=rank_zero_info)
-        engine = self._runtime.shard(module, settings, self.precision_plugin.convert_module, loaded)
-        with torch.inference_mode(False):
-            self.model_to_device()
-        return engine
+        convert = self.precision_plugin.convert_module
+        return self._runtime.shard(module, settings, loaded, prepare=prepare, convert=convert)
 
     def _mesh(self) -> Mesh:
         asked = self._runtime.options.shard_size
@@ -186,71 +221,71 @@ class YaFSDPStrategy(StrategyBase):
 
     # Steps. See Note [One training step].
 
-    @property
-    def _engine(self) -> Engine:
-        assert self._runtime.engine is not None
-        return self._runtime.engine
-
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        assert self.lightning_module is not None
-        # DDP broadcasts the module's buffers before each step that follows an automatic all-reduce of gradients.
-        syncs = self._engine.scheduler.all_reduce_grads and self.lightning_module.automatic_optimization
-        with self._step((args, kwargs), training=True, broadcast_buffers_next=syncs):
-            return super().training_step(*args, **kwargs)
+        with self._step(self.precision_plugin.train_step_context, (args, kwargs), training=True) as module:
+            return module.training_step(*args, **kwargs)
 
     @override
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._step():
-            return super().validation_step(*args, **kwargs)
+        with self._step(self.precision_plugin.val_step_context) as module:
+            return module.validation_step(*args, **kwargs)
 
     @override
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._step():
-            return super().test_step(*args, **kwargs)
+        with self._step(self.precision_plugin.test_step_context) as module:
+            return module.test_step(*args, **kwargs)
 
     @override
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._step():
-            return super().predict_step(*args, **kwargs)
+        with self._step(self.precision_plugin.predict_step_context) as module:
+            return module.predict_step(*args, **kwargs)
 
     @contextmanager
     def _step(
-        self, batch: Any = None, *, training: bool = False, broadcast_buffers_next: bool = False
-    ) -> Iterator[None]:
-        assert self._loop_patches is not None and self.lightning_module is not None
-        engine, trainer = self._engine, self.lightning_module.trainer
+        self, precision: Callable[[], AbstractContextManager[Any]], batch: Any = None, *, training: bool = False
+    ) -> Iterator[Any]:
+        """Enclose a step method, and provide the LightningModule to call it on."""
+        module, engine = self.lightning_module, self._runtime.engine
+        assert module is not None
+        if engine is None or self._loop_patches is None:  # No run is under way.
+            with precision():
+                yield module
+            return
+        trainer = module.trainer
         engine.comm.watchdog.position = f"at step {trainer.global_step} ({trainer.state.stage.value})"  # type: ignore[union-attr]
-        broadcast_buffers, self._broadcast_buffers_next = self._broadcast_buffers_next, broadcast_buffers_next
-        with engine.step_method(batch, training=training, broadcast_buffers=broadcast_buffers):
-            yield
+        broadcast_buffers = self._broadcast_buffers_next and self._runtime.options.broadcast_buffers
+        # DDP broadcasts the module's buffers before each step that follows an automatic all-reduce of gradients.
+        self._broadcast_buffers_next = training and engine.scheduler.all_reduce_grads and module.automatic_optimization
+        with engine.step_method(batch, training=training, broadcast_buffers=broadcast_buffers), precision():
+            yield module
         if not training:
             self._loop_patches.act_on_signals()
 
     @override
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         engine = self._runtime.engine
-        with engine.backward.finalizing_after(closure_loss) if engine else nullcontext():
+        averaged = isinstance(self.model, DDPWrapper)  # as under DDP, which wraps the module only for a fit
+        with engine.backward.finalizing_after(closure_loss, averaged=averaged) if engine else nullcontext():
             return super().backward(closure_loss, optimizer, *args, **kwargs)
 
     @contextmanager
     @override
     def block_backward_sync(self) -> Iterator[None]:
-        # Only the all-reduce between replicas is put off. Gradients are kept as shards, so each is reduce-scattered.
-        scheduler = self._engine.scheduler
-        before, scheduler.all_reduce_grads = scheduler.all_reduce_grads, False
-        try:
+        with self._runtime.no_sync():
             yield
-        finally:
-            scheduler.all_reduce_grads = before
 
     @override
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        hooks = self._engine.optimizer_hooks
+        if self._runtime.engine is None:
+            return super().optimizer_step(optimizer, closure, model, **kwargs)
+        hooks = self._runtime.engine.optimizer_hooks
         hooks.register(_unwrapped(optimizer))  # A callback may have replaced the optimizers since set-up.
+        hooks.follows_accumulation = self.lightning_module is not None and self.lightning_module.automatic_optimization
         try:
             return super().optimizer_step(optimizer, closure, model, **kwargs)
         finally:
+            hooks.follows_accumulation = False
             hooks.clean_up_step()
 
     # Collectives
@@ -261,7 +296,12 @@ class YaFSDPStrategy(StrategyBase):
 
     @override
     def broadcast(self, obj: T, src: int = 0) -> T:
-        return self._runtime.collective("calling broadcast", partial(super().broadcast, obj, src), fallback=obj)
+        if self._runtime.engine is None or not self._runtime.allows_collectives():
+            return self._runtime.collective("calling broadcast", partial(super().broadcast, obj, src), fallback=obj)
+        # Pickling gathers sharded tensors, which needs the other ranks, so it comes before the collective.
+        broadcast = partial(super().broadcast, pickle.dumps(obj) if self.global_rank == src else None, src)
+        pickled = self._runtime.collective("calling broadcast", broadcast, fallback=None)
+        return obj if pickled is None or self.global_rank == src else pickle.loads(pickled)
 
     @override
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
@@ -274,7 +314,8 @@ class YaFSDPStrategy(StrategyBase):
 
     @override
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        tensor = tensor.unsharded() if isinstance(tensor, ShardedTensor) else tensor
+        if isinstance(tensor, ShardedTensor):  # An op that autograd records gives a full tensor too.
+            tensor = tensor.clone() if tensor.requires_grad and torch.is_grad_enabled() else tensor.unsharded()
         all_gather = partial(super().all_gather, tensor, group, sync_grads)
         return self._runtime.collective("calling all_gather", all_gather, fallback=tensor[None], group=group)
 
@@ -315,14 +356,14 @@ class YaFSDPStrategy(StrategyBase):
         by_plugin = self._has_user_checkpoint_io or str(checkpoint_path).startswith(("http://", "https://"))
         if not by_plugin and "weights_only" not in inspect.signature(Trainer.fit).parameters:
             weights_only = False
-        return self._runtime.checkpoints.load(checkpoint_path, weights_only, self._users_plugin())
+        alone = not dist.is_initialized()
+        return self._runtime.checkpoints.load(checkpoint_path, weights_only, self._users_plugin(), alone=alone)
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         assert self.lightning_module is not None
         if self._runtime.comm is not None and self._runtime.engine is None:
             self._shard(loaded=checkpoint["state_dict"])
-            self._runtime.begin_load(self.lightning_module)
         self._runtime.checkpoints.load_model(self.lightning_module, checkpoint, strict)
 
     @override
@@ -336,6 +377,13 @@ class YaFSDPStrategy(StrategyBase):
 def runtime_of(strategy: YaFSDPStrategy) -> Runtime:
     """Return the strategy's runtime. This is not a method, because that would be a public name."""
     return strategy._runtime
+
+
+def _can_move(tensor: Tensor) -> bool:
+    """If set-up has failed, a tensor may still be on the meta device, or belong to another Trainer's run."""
+    return not (
+        tensor.is_meta or (isinstance(tensor, ShardedTensor) and tensor.local_shard.context.communicator.in_run)
+    )
 
 
 def _unwrapped(optimizer: Any) -> Optimizer:

@@ -25,6 +25,7 @@ from lightning_yafsdp.plan.budget import HEADROOM, MemoryProfile, choose, format
 from lightning_yafsdp.plan.layers import find_layers
 from lightning_yafsdp.plan.layout import make_plan
 from lightning_yafsdp.plan.mesh import Mesh
+from lightning_yafsdp.trainer.strategy import runtime_of
 from llama import Llama, next_token_loss
 from ranks import make_trainer, rank, run_ranks
 
@@ -184,7 +185,7 @@ class Watched(L.LightningModule):
         self.llama.blocks[-1].register_forward_pre_hook(lambda *_: self.block_calls.append(len(self.plans) - 1))
 
     def training_step(self, batch):
-        budget = self.trainer.strategy._engine.budget
+        budget = runtime_of(self.trainer.strategy).engine.budget
         self.plans.append(budget and (budget.choice.recomputed, budget.choice.kept))
         self.measured.append(budget and budget._timeline is not None)
         tokens = torch.tensor([list(batch.encode())], device=self.device) if isinstance(batch, str) else batch

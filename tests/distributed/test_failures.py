@@ -175,8 +175,9 @@ def test_a_rank_stuck_in_the_users_code_is_found_and_ended(run, case):
         assert f"rank 1: busy in hang ({__file__}:" in words and "rank 0: waiting for" in words, run
 
 
-def all_reduce():
-    dist.all_reduce(total := torch.zeros(1, device=devices.TYPE))
+def all_reduce(method=dist.ProcessGroup.allreduce):
+    """It bypasses the rendezvous, as a call from C++ does."""
+    method(dist.group.WORLD, [total := torch.zeros(1, device=devices.TYPE)]).wait()
     total.item()
 
 
@@ -458,8 +459,8 @@ def test_a_one_element_parameter_neither_hides_the_error_nor_delays_it(run, case
     assert run.seconds_since("mark") < PROMPTLY
 
 
-def start_all_reduce(group=None):
-    dist.all_reduce(torch.zeros(1, device="cuda"), group=group, async_op=True)
+def start_all_reduce(group=None, method=dist.ProcessGroup.allreduce):
+    method(group or dist.group.WORLD, [torch.zeros(1, device="cuda")])
 
 
 def lose_with_queued_collectives(folder, count, culprit, act, shard_size=None, users=None):

@@ -2,6 +2,7 @@
 
 import gc
 import re
+from importlib.metadata import version
 from pathlib import Path
 from unittest import mock
 
@@ -31,6 +32,8 @@ def patched_attributes(trainer):
         "run": [
             torch.autograd.graph.disable_saved_tensors_hooks,
             torch.autograd._engine_run_backward,
+            torch.utils.checkpoint.CheckpointFunction.apply,
+            torch.distributed.ProcessGroup._start_coalescing,
             torchmetrics.Metric.sync,
             len(torch.nn.modules.module._global_parameter_registration_hooks),
             *(name for instance in instances for name in vars(instance) if name in names),
@@ -122,4 +125,4 @@ def test_a_release_that_lacks_a_name_is_refused_at_set_up(lose, name):
         return str(caught.value)
 
     for message in run_ranks(work, checked=False):
-        assert name in message and f"torch {torch.__version__}" in message and f"lightning {L.__version__}" in message
+        assert name in message and f"torch {version('torch')}" in message and f"lightning {L.__version__}" in message

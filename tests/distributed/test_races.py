@@ -54,6 +54,18 @@ class ReducesBetweenBatches(Model):
         self.trainer.strategy.reduce(torch.ones(()))
 
 
+class ReducesFromCppAfterASave(Model):
+    def on_train_batch_start(self, *_, all_reduce=torch.distributed.ProcessGroup.allreduce):
+        self.trainer.strategy.save_checkpoint({}, "between.ckpt")
+        all_reduce(torch.distributed.group.WORLD, [torch.ones(1)]).wait()
+
+
+class GrowsBetweenBatches(Model):
+    def on_train_batch_start(self, _, index):
+        self.register_parameter(f"added_{index}", torch.nn.Parameter(torch.ones(2, dtype=torch.float64)))
+        self.trainer.strategy.configure_ddp()
+
+
 class KeepsAView(Model):
     view = None
 
@@ -154,7 +166,9 @@ REMOVALS = [
     ),
     Removal(Wait.MEMORY_IDLE, "WeightBuffers._reallocate", "was given up", ReadsInFullPrecision),
     Removal(Wait.COMMUNICATOR_IDLE, "CommContext.collective", "communicates beside", ReadsBetweenBatches),
-    Removal(Wait.COMMUNICATOR_IDLE, "Engine.drain", "communicates beside", ReducesBetweenBatches),
+    Removal(Wait.COMMUNICATOR_IDLE, "UserCollectives._rendezvous", "communicates beside", ReducesBetweenBatches),
+    Removal(Wait.COMMUNICATOR_IDLE, "Engine.drain", "communicates beside", ReducesFromCppAfterASave),
+    Removal(Wait.MEMORY_IDLE, "Runtime._close_if_changed", "was given up", GrowsBetweenBatches),
 ]
 
 
@@ -269,7 +283,9 @@ def _own_storage(memory, start, stop):
 
 def _sharded(local):
     span = mock.Mock(numel=local.numel())
-    return ShardedTensor(LocalShard(local, span, ShardContext(0, 1, mock.Mock()), "weight"), local.shape)
+    return ShardedTensor(
+        LocalShard(local, span, ShardContext(0, 1, mock.Mock(current_version=lambda: None)), "weight"), local.shape
+    )
 
 
 @pytest.mark.parametrize(

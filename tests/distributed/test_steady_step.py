@@ -14,6 +14,7 @@ from lightning_yafsdp.comm import context
 from lightning_yafsdp.comm.collectives import NativeCollectives
 from lightning_yafsdp.comm.streams import Streams
 from lightning_yafsdp.plan import costs
+from lightning_yafsdp.trainer.strategy import runtime_of
 from programs import Model, Program
 from ranks import run_ranks
 
@@ -60,7 +61,7 @@ class Observed(Model):
     step = None
 
     def on_train_start(self):
-        self.engine, self.steps, self.negotiations = self.trainer.strategy._engine, [], []
+        self.engine, self.steps, self.negotiations = runtime_of(self.trainer.strategy).engine, [], []
 
     def on_train_batch_start(self, *_):
         self.step = Step(Counter(), Counter(), self.engine.scheduler.negotiations, {}, [])

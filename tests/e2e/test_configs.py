@@ -69,6 +69,7 @@ def test_every_option_can_be_set_from_the_command_line(tmp_path):
         "timeout": 90,
         "process_group_backend": "gloo",
         "start_method": "spawn",
+        "broadcast_buffers": "false",
     }
     assert set(given) == set(configure(tmp_path).strategy) - {"_target_"}
     for name, value in given.items():

@@ -3,6 +3,7 @@
 import inspect
 import json
 import sys
+from dataclasses import fields
 
 import lightning as L
 import pytest
@@ -11,6 +12,7 @@ from hydra.errors import ConfigCompositionException, InstantiationException
 from hydra.utils import instantiate
 
 from lightning_yafsdp import YaFSDPStrategy
+from lightning_yafsdp.options import Options
 from lightning_yafsdp.trainer.launcher import Launcher
 from ranks import free_port, run_command
 
@@ -133,7 +135,7 @@ def test_the_stored_config_has_every_option_with_its_default(app):
     stored = dict(compose_app(app).strategy)
     assert stored.pop("_target_") == "lightning_yafsdp.YaFSDPStrategy"
     defaults = {name: option.default for name, option in inspect.signature(YaFSDPStrategy).parameters.items()}
-    assert stored == defaults
+    assert stored == {option.name: defaults[option.name] for option in fields(Options)}
     assert {"layers", "zero_stage", "activation_checkpointing", "timeout"} <= set(stored)
 
 

@@ -99,7 +99,7 @@ def test_print_config_and_help_show_the_options(capsys):
     assert [option for option in OPTIONS if f".{option} " not in shown] == []
 
 
-@pytest.mark.parametrize("wrong", ["zero_stage=5", "find_unused_parameters=true"])
+@pytest.mark.parametrize("wrong", ["zero_stage=5", "bucket_cap_mb=25"])
 def test_a_wrong_option_is_named(capsys, wrong):
     error = output_of(capsys, BY_CLASS, f"--trainer.strategy.{wrong}").err
     assert wrong.partition("=")[0] in error.partition("error:")[2]

@@ -24,6 +24,7 @@ from benchmark import report as bench_report
 from benchmark import run as bench_run
 from benchmark.settings import CONTENDERS, SCENARIOS, Workload
 from lightning_yafsdp.plan.budget import format_size
+from lightning_yafsdp.trainer.strategy import runtime_of
 from ranks import RankFailure, run_ranks
 
 TESTS = Path(__file__).parents[1]
@@ -94,7 +95,7 @@ class Forecast(L.Callback):
     """The plan that `memory_budget` has chosen, and the peak that it expects."""
 
     def on_train_end(self, trainer, module):
-        budget = trainer.strategy._engine.budget
+        budget = runtime_of(trainer.strategy).engine.budget
         self.choice, self.peak = budget.choice, budget.profile.peak(budget.choice.recomputed, budget.choice.kept)
 
 

@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_yafsdp import YaFSDPStrategy
+from lightning_yafsdp.trainer.strategy import runtime_of
 from parity_suite import quiet_trainer
 from ranks import rank, run_ranks, world_size
 
@@ -144,7 +145,7 @@ def test_an_assigned_gradient_is_averaged_across_groups_too():
 def test_a_run_that_does_not_accumulate_keeps_no_fp32_sums():
     class Looks(Summing):
         def on_train_end(self):
-            self.sums = self.trainer.strategy._engine.grads.fp32_sums()
+            self.sums = runtime_of(self.trainer.strategy).engine.grads.fp32_sums()
 
     def work():
         assert not check(Looks(set_to_none=False), 1, sum, shard_size=1).sums

@@ -207,8 +207,9 @@ def checkpointing_cases(reentrant):
 
     kind = "reentrant" if reentrant else "checkpoint"
     for module in (AroundTwoBlocks, InsideABlock, AroundAPartOfABlock, WithAWeightAsArgument):
-        case(module, variant=kind)
-        case(module, variant=f"{kind}-mixed", trainer=MIXED)
+        slow = None if module is WithAWeightAsArgument else []
+        case(module, variant=kind, slow=slow)
+        case(module, variant=f"{kind}-mixed", trainer=MIXED, slow=slow)
 
 
 checkpointing_cases(reentrant=False)
@@ -230,7 +231,7 @@ class SelectiveCheckpointing(Lit):
         return x
 
 
-@case
+@case(slow=[])
 class SelectiveCheckpointingInsideABlock(Lit):
     class block(Block):
         def forward(self, x):

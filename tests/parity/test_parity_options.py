@@ -1,13 +1,16 @@
 """`activation_checkpointing`, `shard_size` and the number of ranks leave no trace in the numbers."""
 
+import random
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from parity_suite import MIXED, WIDTH, Block, Evaluated, Lit, Manual, Suite, see
+from ranks import rank
 
 recomputed = Suite(big=True, options={"activation_checkpointing": "all"}, slow=[])
 case = recomputed.case
@@ -154,6 +157,54 @@ class TwoBackwardsAndClippingByHand(Manual):
         see(nn.utils.clip_grad_norm_(self.parameters(), 0.1))
 
 
+@case
+class RandomNumbersFromEveryKindOfGenerator(Lit):
+    class block(Block):
+        def __init__(self):
+            super().__init__()
+            self.of_torch, self.of_python = torch.Generator().manual_seed(rank()), random.Random(rank())
+            self.of_numpy, self.of_old_numpy = np.random.default_rng(rank()), np.random.RandomState(rank())
+            self.calls = 0
+
+        def forward(self, x, given):
+            self.calls += 1
+            draws = [random.random(), np.random.rand(), self.of_python.random(), self.of_numpy.random()]
+            draws += [self.of_old_numpy.rand(), *(torch.rand((), generator=g).item() for g in (self.of_torch, given))]
+            return x + self.down(torch.tanh(self.up(self.norm(x)) * sum(draws) / self.calls))
+
+    def build(self):
+        random.seed(rank())
+        np.random.seed(rank())
+        self.generator = torch.Generator().manual_seed(7)
+
+    def trunk(self, x):
+        for block in self.blocks:
+            x = block(x, self.generator)
+        return x
+
+
+@case
+class LayerEndsWithRandomizedLeakyRelu(Lit):
+    class block(Block):
+        def forward(self, x):
+            return x + nn.functional.rrelu(self.down(self.up(self.norm(x))), training=True)
+
+
+@torch.library.custom_op("tests::product", mutates_args=())
+def product(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    return x @ y
+
+
+unchecked = Suite(checked=False)  # The race checker is a dispatch mode, so it would turn autocast off itself.
+
+
+@unchecked.case(variant="mixed", options={"memory_budget": "1GiB"}, trainer=MIXED, tolerance=2e-2)
+class CustomOperatorKeepsAutocastWhileTheBudgetMeasures(Lit):
+    def loss(self, tokens):
+        see(product(*torch.ones(2, 3, 3, device=self.device)).dtype)
+        return super().loss(tokens)
+
+
 EVERYTHING = {"gradient_clip_val": 0.1, "accumulate_grad_batches": 2, "max_epochs": 2}
 one_rank, three_ranks, four_ranks = Suite(1), Suite(3), Suite(4, options={"shard_size": 2}, fast="mixed")
 for suite in (one_rank, three_ranks, four_ranks):
@@ -166,3 +217,4 @@ test_recomputed = recomputed.as_test()
 test_one_rank = one_rank.as_test()
 test_three_ranks = three_ranks.as_test()
 test_two_groups_of_two = four_ranks.as_test()
+test_unchecked = unchecked.as_test()

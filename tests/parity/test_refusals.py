@@ -1,6 +1,7 @@
 """What cannot be done is refused by name, and what is slow says so once."""
 
 import re
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -52,6 +53,40 @@ class SendsParameters(optim.SGD):
 def read_in_a_thread(weight):
     with ThreadPoolExecutor() as pool:
         pool.submit(weight.tolist).result()
+
+
+def ignore_the_error_of_a_thread(module):
+    def call():
+        with ThreadPoolExecutor() as pool:
+            pool.submit(module.blocks[1], torch.ones(WIDTH))
+
+    module.on_train_start = call
+
+
+def call_in_a_loaders_worker(module):
+    loader = torch.utils.data.DataLoader([torch.ones(WIDTH)], None, collate_fn=module.blocks[1], num_workers=1)
+    module.on_train_start = lambda: list(loader)
+
+
+def start_a_second_trainer(module):
+    def fit():
+        probe = Lit()
+        probe.blocks = module.blocks
+        quiet_trainer(YaFSDPStrategy()).fit(probe, batches())
+
+    module.on_train_start = fit
+
+
+def differentiate_a_gradient(module):
+    def penalize():
+        module.loss(torch.arange(6)[None]).backward(create_graph=True)
+        (module.loss(torch.arange(6)[None]) + module.head.weight.grad.square().sum()).backward()
+
+    module.on_train_start = penalize
+
+
+def on_the_wrapper(action):
+    return lambda module: setattr(module, "on_train_start", lambda: action(module.trainer.model))
 
 
 def clear_on_one_rank(module):
@@ -131,6 +166,17 @@ REFUSALS = {
         r"sharded like blocks\.1\.up\.weight.*copy_",
     ),
     "read in a thread": (before_the_first_batch(read_in_a_thread), r"Another thread.*blocks\.1\.up\.weight.*deepcopy"),
+    "call in a thread whose error is not looked at": (ignore_the_error_of_a_thread, r"Another thread uses blocks\.1"),
+    "call in a loader's worker": (call_in_a_loaders_worker, r"DataLoader's worker, uses blocks\.1.*deepcopy"),
+    "second Trainer": (start_a_second_trainer, r"blocks\.0\.norm\.weight is sharded by the run of another.*deepcopy"),
+    "memory taken from C++": (before_the_first_batch(torch.utils.dlpack.to_dlpack), r"C\+\+ code.*deepcopy"),
+    "gradient differentiated": (differentiate_a_gradient, r"head\.weight\.grad is the mean.*autograd\.grad"),
+    "scripted in mid-run": (
+        on_the_wrapper(lambda model: torch.jit.script(model.module.blocks[1])),
+        r"blocks\.1\.norm\.weight is sharded.*scripted.*deepcopy",
+    ),
+    "communication hook": (on_the_wrapper(lambda model: model.register_comm_hook(None, id)), "Leave the hook out"),
+    "join": (on_the_wrapper(lambda model: model.join()), "same number of training batches"),
     "gradients cleared on one rank": (clear_on_one_rank, r"cleared on some ranks only.*on all ranks"),
     "data replaced before backward": (replace_data_before_backward, r"blocks\.1\.up\.weight\.data was replaced"),
     "data replaced after its use": (replace_data_inside_the_call, r"blocks\.1\.up\.weight\.data was replaced"),
@@ -140,7 +186,7 @@ REFUSALS = {
         r"blocks\.1\.up\.weight is sharded, so its shape.*before the run",
     ),
     "reshaped in place": (
-        before_the_first_batch(lambda weight: weight.data.t_()),
+        before_the_first_batch(lambda weight: weight.requires_grad_(False).t_()),
         r"sharded blocks\.1\.up\.weight.*returns a new tensor",
     ),
     "old copy read by one rank": (
@@ -153,7 +199,7 @@ REFUSALS = {
 @pytest.mark.parametrize("name", REFUSALS)
 def test_is_refused_before_any_weight_changes(name):
     spoil, pattern = REFUSALS[name]
-    if name == "scripted module" and not hasattr(torch.jit, "trace"):
+    if name.startswith("scripted") and not hasattr(torch.jit, "trace"):
         pytest.skip("this release of torch has no TorchScript")
 
     def work():
@@ -165,10 +211,10 @@ def test_is_refused_before_any_weight_changes(name):
         after = module.head.bias
         if hasattr(after, "local_shard"):
             before, after = after.local_shard.slice_of(before), after.local_shard.tensor
-        return str(caught.value), torch.equal(before, after)
+        return " ".join([str(caught.value), *getattr(caught.value, "__notes__", ())]), torch.equal(before, after)
 
     for message, is_unchanged in run_ranks(work):
-        assert re.search(pattern, message), message
+        assert re.search(pattern, message) and "compatibility.md" in message, message
         assert is_unchanged
 
 
@@ -199,11 +245,63 @@ def test_graph_of_a_run_that_has_ended_is_refused():
     run_ranks(work, 1)
 
 
+def read_under_accumulation(module):
+    module.on_after_backward = lambda: module.head.weight.grad.norm()
+
+
+def unfreeze(module):
+    module.head.requires_grad_(False)
+    module.on_train_start = lambda: module.head.weight.requires_grad_(True)
+
+
+def keep_weights_in_a_flat_tensor(module):
+    flat = torch.zeros(100)
+    module.on_train_start = lambda: setattr(module.head.bias, "data", flat[:19])
+    module.on_train_batch_end = lambda *_: flat.add_(1)
+
+
+def keep_gradients_in_a_flat_tensor(module):
+    module.on_before_backward = lambda _: setattr(module.head.bias, "grad", torch.zeros(100)[:19])
+
+
+def clamp_before_backward(module):
+    module.on_before_backward = lambda _: module.blocks[1].up.weight.data.clamp_(-0.1, 0.1)
+
+
+def keep_statistics_in_parameters(module):
+    module.head.running_mean = nn.Parameter(torch.zeros(3), requires_grad=False)
+
+
+DIFFERENCES = {
+    lambda module: None: None,
+    read_under_accumulation: r"gradient of head\.weight is read after.*autograd\.grad",
+    unfreeze: r"head\.weight was frozen",
+    keep_weights_in_a_flat_tensor: r"assigned to head\.bias\.data has been changed",
+    keep_gradients_in_a_flat_tensor: r"head\.bias\.grad is a view",
+    clamp_before_backward: r"blocks\.1\.down\.weight, or another weight of its layer, was changed between",
+    keep_statistics_in_parameters: r"head\.running_mean is a parameter",
+}
+
+
+@pytest.mark.parametrize("change", DIFFERENCES)
+def test_a_difference_from_ddp_warns_once(change):
+    def work():
+        change(module := Lit())
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            quiet_trainer(YaFSDPStrategy(), accumulate_grad_batches=2, **MIXED).fit(module, batches(4))
+        return [str(each.message) for each in caught if "differs from DDP" in str(each.message)]
+
+    for messages in run_ranks(work, checked=False):
+        assert len(messages) == bool(DIFFERENCES[change]), messages
+        assert all(re.search(DIFFERENCES[change], message) for message in messages), messages
+
+
 suite = Suite()
 case = suite.case
 
 
-@case(slow=[r"blocks\.0\.up\.weight is used outside a call of its layer.*fast path"])
+@case(slow=[r"blocks\.0\.up\.weight is used by \w+ outside a call of its layer.*fast path"])
 class WeightUsedOutsideItsCall(Lit):
     def trunk(self, x):
         return super().trunk(x) + sum(F.linear(x, block.up.weight)[..., :WIDTH] for block in self.blocks)
@@ -215,13 +313,13 @@ class ModelCalledOutsideAutocast(Lit):
         see(self(tokens))
 
 
-@case(slow=[r"blocks\.0\.up\.weight is read in full.*need no all-gather"])
+@case(slow=[r"blocks\.0\.up\.weight is read in full by tolist.*need no all-gather"])
 class WeightReadWhole(Lit):
     def on_train_batch_end(self, *_):
         see([block.up.weight.tolist() for block in self.blocks])
 
 
-@case(slow=[r"optimizer needs all of \S+weight.*fast path"], tolerance=1e-4)
+@case(slow=[r"optimizer Adafactor needs all of \S+weight for \w+.*fast path"], tolerance=1e-4)
 class OptimizerThatGathers(Lit):
     def configure_optimizers(self):
         return optim.Adafactor(self.parameters())

@@ -179,14 +179,18 @@ add("llama", "ia3", adapted(peft.IA3Config))
 add("llama", "prefix-tuning", adapted(partial(peft.PrefixTuningConfig, num_virtual_tokens=2)), options=RECOMPUTED)
 
 
-def train_only(name, run):
-    module = Tuner(name, lambda model: model)
+def train_only(name, run, prepare=lambda model: model):
+    module = Tuner(name, prepare)
     module.on_train_batch_end = lambda *_: None  # Saving reads every weight, which is a slow path.
     run.fit(module, batches(3), batches(1), gradient_clip_val=1.0)
 
 
 for name in ("llama", "gpt2", "gemma3", "mixtral", "bert", "t5", "vit"):
     suite.add(f"{name}-stays-on-the-fast-path", partial(train_only, name), slow=[], **LOOSE)
+for name in ("llama", "gpt2", "bert", "t5"):
+    for reentrant in (False, True):
+        body = partial(train_only, name, prepare=partial(own_checkpointing, reentrant=reentrant))
+        suite.add(f"{name}-checkpointed-on-the-fast-path-{reentrant}", body, slow=[], unused=False, **LOOSE)
 
 
 @suite.case

@@ -17,6 +17,7 @@ BAD = {
     "shard_size": [0, "host", 2.0, True],
     "checkpoint_format": ["zip", None],
     "async_checkpoint": ["yes", 1],
+    "broadcast_buffers": ["no", 0],
     "timeout": [0, -1, "soon", None, True, timedelta(0), float("inf")],
     "process_group_backend": ["tcp", 3, ""],
     "start_method": ["thread"],
@@ -33,8 +34,8 @@ def test_a_bad_value_is_refused_by_name(name):
 def test_an_unknown_option_is_refused_by_name():
     with pytest.raises(ValueError, match=r"no option zero_stag\. Did you mean zero_stage"):
         YaFSDPStrategy(zero_stag=2)
-    with pytest.raises(ValueError, match="no option find_unused_parameters"):
-        YaFSDPStrategy(find_unused_parameters=True)
+    with pytest.raises(ValueError, match=r"no option bucket_cap_mb, which is DDP's.*use `layers`"):
+        YaFSDPStrategy(bucket_cap_mb=50)
 
 
 @pytest.mark.parametrize(
@@ -51,8 +52,9 @@ def test_all_forms_of_a_value_mean_the_same(name, forms, expected):
 
 
 def test_the_name_is_registered_beside_ddp_and_the_strategy_pickles():
-    strategies = [L.Trainer(strategy=name, accelerator="cpu", devices=2).strategy for name in ("yafsdp", "ddp")]
-    assert [isinstance(strategy, YaFSDPStrategy) for strategy in strategies] == [True, False]
+    names = ("yafsdp", "ddp_yafsdp", "ddp")
+    strategies = [L.Trainer(strategy=name, accelerator="cpu", devices=2).strategy for name in names]
+    assert [isinstance(strategy, YaFSDPStrategy) for strategy in strategies] == [True, True, False]
     assert pickle.loads(pickle.dumps(YaFSDPStrategy(zero_stage=2)))._runtime.options.zero_stage == 2
 
 

@@ -86,6 +86,8 @@ def test_the_strategy_and_the_monitor(package, lightning):
     assert defaults(package.YaFSDPStrategy).items() >= OPTIONS.items()
     assert defaults(package.CommunicationMonitor).items() >= {"every_n_batches": 1, "picture": None}.items()
     assert type(lightning.Trainer(strategy="yafsdp", accelerator="cpu").strategy) is package.YaFSDPStrategy
+    assert type(lightning.Trainer(strategy="ddp_yafsdp", accelerator="cpu").strategy) is package.YaFSDPStrategy
+    assert package.YaFSDPStrategy(broadcast_buffers=False, find_unused_parameters=True)
     assert issubclass(package.CommunicationMonitor, lightning.Callback)
 
 

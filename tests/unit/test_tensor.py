@@ -35,7 +35,7 @@ class ThreadCommunicator(ShardCommunicator):
         self.barrier.wait()
         return parts
 
-    def gather(self, shard, *, optional):
+    def gather(self, shard, *, optional, reader):
         self.gathers += 1
         return torch.cat(self.exchange(shard.tensor))
 

@@ -58,11 +58,14 @@ def test_autograd_tells_which_backward_runs_and_drops_the_callback_of_a_failed_o
 
 def test_the_inputs_of_a_backward_pass_can_be_replaced():
     x, other = torch.ones((), requires_grad=True), torch.ones((), requires_grad=True)
+    noted = []
     with Patches() as patches:
-        patches.wrap(Patch.RUN_BACKWARD, torch.autograd, compat.mapping_backward_inputs(lambda _: x))
+        patches.wrap(
+            Patch.RUN_BACKWARD, torch.autograd, compat.entering_backward(lambda *seen: noted.append(seen), lambda _: x)
+        )
         assert torch.autograd.grad(3 * x, other) == (3,)
         (2 * x).backward(inputs=[other])
-    assert x.grad == 2 and other.grad is None
+    assert x.grad == 2 and other.grad is None and noted == [((2,), (1,), False)]
 
 
 def test_enclosing_hooks_and_transforms_are_visible():
@@ -96,6 +99,18 @@ def test_a_wrapped_call_includes_hooks_and_stays_out_of_copies():
     assert calls == ["wrapper", "hook"] and set(vars(module)) == before
 
 
+def test_a_tensor_without_memory_refuses_its_pointer_and_takes_another_geometry():
+    class Wrapper(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *_, **__: NotImplemented)
+
+    wrapper = compat.make_wrapper(Wrapper, (2, 3))
+    compat.forbid_data_pointer(wrapper)
+    compat.set_geometry(wrapper, torch.empty(2, 3).t())
+    assert (wrapper.shape, wrapper.stride()) == ((3, 2), (1, 3))
+    with pytest.raises(RuntimeError, match=compat.NO_DATA_POINTER):
+        torch.utils.dlpack.to_dlpack(wrapper)
+
+
 def test_stock_optimizers_are_recognised_after_a_compilation():
     torch.compile(lambda: None, backend="eager")
     params = [nn.Parameter(torch.ones(1))]
@@ -122,5 +137,6 @@ def test_all_process_groups_of_a_rank_can_be_listed():
         torch.distributed.init_process_group("gloo", rank=rank(), world_size=2)
         first_alone = torch.distributed.new_group([0])
         assert compat.all_process_groups() == [torch.distributed.group.WORLD, first_alone][: 2 - rank()]
+        assert compat.is_group_of_this_job(first_alone) == (rank() == 0)
 
     run_ranks(work)
