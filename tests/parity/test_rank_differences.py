@@ -13,7 +13,7 @@ from torch import nn
 
 from lightning_yafsdp import YaFSDPStrategy
 from lightning_yafsdp.tensor import provenance
-from parity_suite import WIDTH, Block, Lit, Manual, Suite, batches, quiet_trainer, see
+from parity_suite import WIDTH, Block, Lit, Manual, Suite, batches, quiet_trainer, sampled, see
 from ranks import rank, run_ranks
 
 
@@ -248,7 +248,7 @@ REFUSED = [cls for cls in vars().values() if isinstance(cls, type) and cls.__mod
 
 
 @pytest.mark.any_device
-@pytest.mark.parametrize("cls", REFUSED)
+@pytest.mark.parametrize("cls", sampled(REFUSED))
 def test_is_refused_on_every_rank(cls):
     def work():
         with pytest.raises(RuntimeError) as caught:
@@ -280,6 +280,7 @@ def test_snapshots_of_different_steps_are_refused_after_the_run_too():
     run_ranks(work)
 
 
+@pytest.mark.slow
 def test_a_recurring_write_is_compared_in_two_of_any_64_steps():
     class Masks(Lit):
         def on_train_batch_end(self, outputs, tokens, index):

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn, optim
 
 from lightning_yafsdp import YaFSDPStrategy
-from parity_suite import MIXED, WIDTH, Block, Lit, Suite, batches, quiet_trainer, see
+from parity_suite import MIXED, WIDTH, Block, Lit, Suite, batches, quiet_trainer, sampled, see
 from ranks import rank, run_ranks
 
 
@@ -196,7 +196,7 @@ REFUSALS = {
 }
 
 
-@pytest.mark.parametrize("name", REFUSALS)
+@pytest.mark.parametrize("name", sampled(REFUSALS))
 def test_is_refused_before_any_weight_changes(name):
     spoil, pattern = REFUSALS[name]
     if name.startswith("scripted") and not hasattr(torch.jit, "trace"):
@@ -283,7 +283,7 @@ DIFFERENCES = {
 }
 
 
-@pytest.mark.parametrize("change", DIFFERENCES)
+@pytest.mark.parametrize("change", sampled(DIFFERENCES))
 def test_a_difference_from_ddp_warns_once(change):
     def work():
         change(module := Lit())

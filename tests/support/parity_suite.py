@@ -233,6 +233,12 @@ class Suite:
                 self._outcomes[name] = [pickle.loads(path.read_bytes()) for path in paths]
 
 
+def sampled(values):
+    """Parameters for a test that starts ranks for each one. `--fast` keeps every fourth, on the CPU."""
+    marks = pytest.mark.slow("simulated"), pytest.mark.slow
+    return [pytest.param(value, marks=marks[index % 4 > 0]) for index, value in enumerate(values)]
+
+
 @contextmanager
 def logged_warnings():
     messages = []
