@@ -13,7 +13,7 @@ INSTALLED := $(VENV)/.installed
 OR_NONE_SELECTED := $(if $(ARGS),|| test $$? = 5)
 
 .DEFAULT_GOAL := help
-.PHONY: help setup train bench test-unit test test-all test-gpu gpu-report same-losses lint format
+.PHONY: help setup train bench test-unit test test-all suite-cpu suite-simulated test-gpu gpu-report same-losses lint format
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -33,8 +33,11 @@ test: ## Run ruff, mypy and tests of every feature, on the CPU and on a simulate
 	$(MAKE) test-all FAST=--fast
 
 test-all: lint ## The same, with the slow and exhaustive tests
-	TEST_DEVICE=cpu $(BIN)/python -m pytest $(FAST) $(ARGS) $(OR_NONE_SELECTED)
-	TEST_DEVICE=simulated $(BIN)/python -m pytest $(FAST) $(ARGS) $(OR_NONE_SELECTED)
+	$(MAKE) --jobs=2 --keep-going --output-sync suite-cpu suite-simulated
+
+# The ranks of one suite often wait for each other, so two suites together take less time than one after the other.
+suite-cpu suite-simulated: suite-%:
+	TEST_DEVICE=$* $(BIN)/python -m pytest -o cache_dir=.pytest_cache/$* $(FAST) $(ARGS) $(OR_NONE_SELECTED)
 
 test-gpu: setup ## Run the tests on CUDA and NCCL; one GPU is enough
 	TEST_DEVICE=$(GPU) $(BIN)/python -m pytest $(ARGS)

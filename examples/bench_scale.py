@@ -28,6 +28,7 @@ from lightning_yafsdp.comm.negotiation import NegotiationState
 from lightning_yafsdp.engine.engine import Engine, RunSettings
 from lightning_yafsdp.options import Options
 from lightning_yafsdp.plan.mesh import Mesh
+from lightning_yafsdp.timeline.recorder import Recorder
 from llama import Llama, next_token_loss
 
 PRESET, BATCH_SHAPE = "llama2_70b", (1, 2048)
@@ -65,7 +66,7 @@ def fake_cluster(ranks: int) -> Iterator[TimedFakeMode]:
     dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=ranks)
     try:
         with (
-            mock.patch.multiple(context, Negotiator=FakeNegotiator, make_streams=lambda _: InlineStreams()),
+            mock.patch.multiple(context, Negotiator=FakeNegotiator, make_streams=lambda _: InlineStreams(Recorder())),
             TimedFakeMode() as mode,
         ):
             yield mode
@@ -82,7 +83,7 @@ class SimulatedRank:
     """One rank of the fake cluster. It builds and calls the engine as the strategy does under bf16-mixed."""
 
     def __init__(self, model: Llama, shard_size: int | None = None) -> None:
-        mesh = Mesh(world_size=dist.get_world_size(), shard_size=shard_size or dist.get_world_size())
+        mesh = Mesh(world_size=dist.get_world_size(), shard_size=shard_size or dist.get_world_size(), node_size=8)
         self.model = model
         self.comm = context.CommContext(mesh, device=torch.device("cpu"), backend="fake", timeout=timedelta(hours=1))
         self.engine = Engine(model, Options(), RunSettings(autocast_dtype=torch.bfloat16), self.comm)

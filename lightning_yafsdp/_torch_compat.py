@@ -80,6 +80,27 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+_lazy_clone = _get("_lazy_clone")
+# Whether nothing has asked for write access to a tensor's memory since `watch_for_writes`.
+is_unwritten: Callable[[torch.Tensor], bool] = _get("_C._is_cow_tensor")
+
+
+def watch_for_writes(tensor: torch.Tensor) -> bool:
+    """Mark the storage as copy-on-write. It has no other owner, so a write only removes the mark, and copies nothing.
+
+    Return False if its memory is shared with NumPy or another process, whose writes torch cannot see.
+    """
+    if (
+        type(tensor) is not torch.Tensor
+        or not tensor.untyped_storage().resizable()
+        or (tensor.is_cpu and tensor.is_shared())
+    ):
+        return False
+    with suppress(RuntimeError), without_dispatch_modes():  # Some allocators do not support it.
+        _lazy_clone(tensor.detach())
+    return is_unwritten(tensor)
+
+
 _swap_tensor_impl = _get("_C._swap_tensor_impl")
 
 

@@ -8,6 +8,7 @@ from datetime import timedelta
 from difflib import get_close_matches
 from typing import Any, Literal, TypeVar, cast
 
+import torch
 from torch import nn
 from torch.distributed import Backend
 
@@ -23,7 +24,9 @@ class Options:
     layers: tuple[type[nn.Module] | str, ...] | None = None
     zero_stage: Literal[2, 3] = 3
     activation_checkpointing: int | Literal["all"] = 0
-    memory_budget: int | None = None
+    memory_budget: int | Literal["auto"] | None = None
+    param_dtype: torch.dtype | None = None
+    reduce_dtype: torch.dtype | None = None
     broadcast_buffers: bool = True
     # The engine compares the `repr` between ranks, so it leaves out the options that the engine does not use.
     shard_size: int | Literal["node"] | None = field(default=None, repr=False)
@@ -49,7 +52,9 @@ class Options:
             raise ValueError(f'process_group_backend={backend!r} is unknown. Use "nccl" or "gloo", or leave it unset.')
         converted: dict[str, Any] = {
             "layers": _layers(given["layers"]),
-            "memory_budget": None if budget is None else parse_size(budget, "memory_budget"),
+            "memory_budget": budget if budget in (None, "auto") else parse_size(budget, "memory_budget"),
+            "param_dtype": _dtype(given, "param_dtype", "bfloat16", "float16"),
+            "reduce_dtype": _dtype(given, "reduce_dtype", "bfloat16"),
             "timeout": _timeout(given["timeout"]),
         }
         return cls(**given | converted)
@@ -65,7 +70,7 @@ _DDP_ONLY = {
         ("ddp_comm_hook", "ddp_comm_state", "ddp_comm_wrapper", "model_averaging_period"): (
             "Gradients are reduce-scattered without buckets or hooks. To send less between nodes, use `shard_size`."
         ),
-        ("mixed_precision",): 'Use `Trainer(precision="bf16-mixed")`.',
+        ("mixed_precision",): 'Use `Trainer(precision="bf16-mixed")`, or `param_dtype` and `reduce_dtype`.',
         ("process_group", "device_mesh"): "All ranks take part. To shard over fewer of them, use `shard_size`.",
         ("device_ids", "output_device"): "Use `Trainer(devices=...)`.",
         ("init_sync",): "Every rank starts from its shard of rank 0's weights, so leave it out.",
@@ -105,6 +110,18 @@ def _count(given: Mapping[str, Any], name: str, least: int, word: str, *others: 
     value = given[name]
     if not (type(value) is int and value >= least) and value not in (word, *others):
         raise ValueError(f'{name}={value!r} is not allowed. Use a whole number from {least} up, or "{word}".')
+
+
+def _dtype(given: Mapping[str, Any], name: str, *choices: str) -> torch.dtype | None:
+    """FSDP2's users also write float32, which asks for what happens by default."""
+    value = given[name]
+    text = str(value).removeprefix("torch.")
+    if value is None or (name, text) == ("reduce_dtype", "float32"):
+        return None
+    if text not in choices:
+        listed = " or ".join(f'"{choice}"' for choice in choices)
+        raise ValueError(f"{name}={value!r} is not allowed. Use {listed}, or leave it unset for DDP's numbers.")
+    return getattr(torch, text)
 
 
 def _layers(value: Any) -> tuple[type[nn.Module] | str, ...] | None:

@@ -83,7 +83,7 @@ class Patch(Enum):
     RESUME_START = "_CheckpointConnector.resume_start", Undone.AFTER_USE
     # The other ranks must hear of an exception before a callback tries to save.
     RUN_STAGE = "Trainer._run_stage", Undone.WITH_RUN
-    # Ranks negotiate after each training batch, which carries signals and starts the next all-gathers.
+    # All ranks must act on a signal after the same training batch, and meet after the last one.
     ADVANCE = "_TrainingEpochLoop.advance", Undone.WITH_RUN
     # This broadcast would make the host wait for the device, and the negotiation replaces it.
     BROADCAST_SIGTERM = "_TrainingEpochLoop._broadcast_sigterm_tensor", Undone.WITH_RUN
@@ -103,6 +103,8 @@ class Patch(Enum):
     FILE_EXISTS = "ModelCheckpoint.file_exists", Undone.WITH_RUN
     # It refuses to clip for fused optimizers because they unscale, but nothing is scaled in bf16.
     CLIP_GRADIENTS = "MixedPrecision.clip_gradients", Undone.WITH_RUN
+    # The Trainer's own clipping is the last thing before the update, so the two can share a negotiation.
+    CLIP_BEFORE_UPDATE = "Precision._clip_gradients", Undone.WITH_RUN
 
 
 class Patches(ExitStack):

@@ -1,6 +1,7 @@
-"""The dry run of `yafsdp plan`: one training step of the real engine and the real model, on fake tensors, as rank 0.
+"""The dry run of `yafsdp plan`: training steps of the real engine and the real model, on fake tensors, as rank 0.
 
-The engine runs with an unlimited `memory_budget`, so it records the same memory profile as it would in a real run.
+To measure memory, the engine runs with an unlimited `memory_budget`, so it records the same profile as it would in a
+real run. To predict the step's time, it runs again with the memory plan that was chosen.
 """
 
 import logging
@@ -24,10 +25,12 @@ from lightning_yafsdp.comm.errors import is_library
 from lightning_yafsdp.engine.engine import Engine, RunSettings
 from lightning_yafsdp.options import Options
 from lightning_yafsdp.patches import Patch, Patches
-from lightning_yafsdp.plan.budget import MemoryProfile
+from lightning_yafsdp.plan.budget import MemoryPlan, MemoryProfile
 from lightning_yafsdp.plan.layers import Layer
 from lightning_yafsdp.plan.layout import AUTOCAST_DTYPES, Plan
 from lightning_yafsdp.plan.mesh import Mesh
+from lightning_yafsdp.timeline.recorder import Recorder
+from lightning_yafsdp.timeline.trace import StepEnd
 
 _WEIGHT_DTYPES = {"bf16-true": torch.bfloat16, "16-true": torch.float16}
 PRECISIONS = ("32-true", *AUTOCAST_DTYPES, *_WEIGHT_DTYPES)
@@ -37,6 +40,8 @@ OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "sgd": torch.optim.SGD,
     "sgd-momentum": partial(torch.optim.SGD, momentum=0.9),
 }
+# The first step shows the order of the layers, and the second is the first to prefetch for the next.
+STEPS_UNTIL_STEADY = 3
 _DATA_DEPENDENT = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 
 
@@ -49,6 +54,8 @@ class DryRunConfig:
     precision: str
     optimizer: str
     layers: Sequence[str] | None = None
+    param_dtype: torch.dtype | None = None
+    reduce_dtype: torch.dtype | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,27 +69,52 @@ class DryRunResult:
 
 
 def dry_run(model: ModelSpec, config: DryRunConfig) -> DryRunResult:
-    """Measure one training step. The module is left sharded and fake, so it cannot be used again."""
-    weight_dtype, autocast_dtype = _WEIGHT_DTYPES.get(config.precision), AUTOCAST_DTYPES.get(config.precision)
-    module = model.module if weight_dtype is None else model.module.to(weight_dtype)
-    hugging_face.use_fused_attention(module)
-    options = Options(layers=tuple(config.layers) if config.layers else None, memory_budget=sys.maxsize)
-    settings = RunSettings(autocast_dtype=autocast_dtype, announce=lambda _: None)
-    with _DryRunFakeMode(allow_non_fake_inputs=True):
-        _fake_all_but_parameters(module)
-        engine = Engine(module, options, settings, FakeCommContext(config.mesh))
-        optimizer = OPTIMIZERS[config.optimizer]([param for param in module.parameters() if param.requires_grad])
-        engine.optimizer_hooks.register(optimizer)
+    """Measure the memory of one training step. The module is left sharded and fake, so it cannot be used again."""
+    with _fake_run(model, config, Recorder(), memory_budget=sys.maxsize) as (engine, optimizer):
         budget = engine.budget
         assert budget is not None
+        # A second step is needed if the first one shows that a weight must be all-gathered in fp32.
+        while budget.profile is None:
+            train_step(engine, model, optimizer, config)
+        return DryRunResult(engine.state.current_plan(), engine.layers, budget.profile, budget.state_bytes())
+
+
+def record_steps(model: ModelSpec, config: DryRunConfig, choice: MemoryPlan, recorder: Recorder) -> None:
+    """Record training steps, of which the last is a steady one. This also uses the module up."""
+    fixed = {"activation_checkpointing": choice.recomputed}
+    with _fake_run(model, config, recorder, **fixed) as (engine, optimizer), recorder:
+        engine.weights.keep_gathered(choice.kept)
+        for _ in range(STEPS_UNTIL_STEADY):
+            train_step(engine, model, optimizer, config)
+            recorder.trace.append(StepEnd())
+
+
+@contextmanager
+def _fake_run(
+    model: ModelSpec, config: DryRunConfig, recorder: Recorder, **options: Any
+) -> Iterator[tuple[Engine, torch.optim.Optimizer]]:
+    weight_dtype = _WEIGHT_DTYPES.get(config.precision)
+    module = model.module if weight_dtype is None else model.module.to(weight_dtype)
+    hugging_face.use_fused_attention(module)
+    with _DryRunFakeMode(allow_non_fake_inputs=True):
+        _fake_all_but_parameters(module)
+        engine, optimizer = make_engine(module, config, recorder, **options)
         try:
-            # A second step is needed if the first one shows that a weight must be all-gathered in fp32.
-            while budget.profile is None:
-                _create_param_views(engine)
-                _train_step(engine, model, optimizer, config)
-            return DryRunResult(budget.current_plan(), engine.layers, budget.profile, budget.state_bytes())
+            yield engine, optimizer
         finally:
             engine.close(unshard=False)
+
+
+def make_engine(
+    module: nn.Module, config: DryRunConfig, recorder: Recorder, **options: Any
+) -> tuple[Engine, torch.optim.Optimizer]:
+    options |= {"param_dtype": config.param_dtype, "reduce_dtype": config.reduce_dtype}
+    settings = RunSettings(autocast_dtype=AUTOCAST_DTYPES.get(config.precision), announce=lambda _: None)
+    layers = tuple(config.layers) if config.layers else None
+    engine = Engine(module, Options(layers=layers, **options), settings, FakeCommContext(config.mesh, recorder))
+    optimizer = OPTIMIZERS[config.optimizer]([param for param in module.parameters() if param.requires_grad])
+    engine.optimizer_hooks.register(optimizer)
+    return engine, optimizer
 
 
 class _DryRunFakeMode(fake_tensor.FakeTensorMode):
@@ -98,18 +130,7 @@ class _DryRunFakeMode(fake_tensor.FakeTensorMode):
             return func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs or {}).to(args[0].dtype)
 
 
-def _create_param_views(engine: Engine) -> None:
-    """Create the parameters' views of the all-gather buffers before the step that is measured.
-
-    A fake view has its own storage, which would count as an allocation if the measured step created it.
-    """
-    # A buffer that has to grow does so at the start of a step, so the views are created inside one.
-    with engine.step_method(None, training=False, broadcast_buffers=False):
-        for param in engine.state.params:
-            engine.weights.view_of(param)
-
-
-def _train_step(engine: Engine, model: ModelSpec, optimizer: torch.optim.Optimizer, config: DryRunConfig) -> None:
+def train_step(engine: Engine, model: ModelSpec, optimizer: torch.optim.Optimizer, config: DryRunConfig) -> None:
     tokens = torch.zeros(config.batch_shape, dtype=torch.int64)
     dtype = AUTOCAST_DTYPES.get(config.precision)
     autocast = torch.autocast("cpu", dtype, enabled=dtype is not None)
@@ -119,7 +140,7 @@ def _train_step(engine: Engine, model: ModelSpec, optimizer: torch.optim.Optimiz
         loss.backward()
     optimizer.step()
     optimizer.zero_grad()
-    engine.end_training_batch(more_to_come=False)
+    engine.end_training_batch(more_to_come=True)
 
 
 def _fake_all_but_parameters(root: nn.Module) -> None:

@@ -1,16 +1,22 @@
-"""`yafsdp plan` reports whether a model fits on a given number of GPUs, and with which strategy options."""
+"""`yafsdp plan` reports whether a model fits on a given number of GPUs, with which options, and how fast."""
 
 import argparse
 import contextlib
 import json
+import re
 import sys
 from typing import Any
 
+import torch
+
 from lightning_yafsdp.cli import models
-from lightning_yafsdp.cli.dry_run import OPTIMIZERS, PRECISIONS, DryRunConfig, dry_run
-from lightning_yafsdp.cli.report import format_report, make_report
-from lightning_yafsdp.plan.budget import parse_size
+from lightning_yafsdp.cli.dry_run import OPTIMIZERS, PRECISIONS, DryRunConfig, dry_run, record_steps
+from lightning_yafsdp.cli.report import format_report, make_report, prediction_report
+from lightning_yafsdp.plan.budget import MemoryPlan, parse_size
 from lightning_yafsdp.plan.mesh import Mesh
+from lightning_yafsdp.timeline.hardware import GPUS, Cluster
+from lightning_yafsdp.timeline.recorder import Recorder
+from lightning_yafsdp.timeline.replay import predict
 
 
 def add_parser(subparsers: Any) -> None:
@@ -24,6 +30,15 @@ def add_parser(subparsers: Any) -> None:
     add("--precision", choices=PRECISIONS, default="bf16-mixed", help="the Trainer's precision (default: %(default)s)")
     add("--sequence-length", type=_positive, help="tokens per sequence (default: the value of --tokens)")
     add("--shard-size", type=_positive, help="the number of ranks in a shard group (default: all ranks)")
+    add("--param-dtype", choices=("bfloat16", "float16"), help="the strategy's param_dtype")
+    add("--reduce-dtype", choices=("bfloat16",), help="the strategy's reduce_dtype")
+    add("--gpus-per-node", type=_positive, default=8, help="the number of GPUs in a node (default: %(default)s)")
+    add("--gpu", type=str.upper, choices=GPUS, help="also predict the time of a step on this GPU")
+    add(
+        "--network",
+        type=_bandwidth,
+        help="what one node can send to the others, such as 100GB/s or 800Gb/s (default: that of the GPU's DGX)",
+    )
     add("--optimizer", choices=OPTIMIZERS, default="adamw-fused", help="the optimizer (default: %(default)s)")
     add("--layers", action="append", metavar="NAME", help="an entry of the strategy's layers option (repeatable)")
     add(
@@ -42,23 +57,37 @@ def run(args: argparse.Namespace) -> None:
     try:
         budget, config = _parse_budget(args.memory), _make_config(args)
         with contextlib.redirect_stdout(sys.stderr):  # What the model prints must stay out of the report.
-            result = dry_run(models.load(args.model, dict(args.set)), config)
+            report = make_report(dry_run(models.load(args.model, dict(args.set)), config), config, budget)
+            if args.gpu and report["fits"]:
+                choice = MemoryPlan(recomputed=report["recomputed_layers"], kept=report["kept_units"])
+                report["prediction"] = _predict(args, config, choice)
     except ValueError as error:
         sys.exit(f"yafsdp plan: {error}")
-    report = make_report(result, config, budget)
     print(json.dumps(report, indent=2) if args.json else format_report(report))
 
 
+def _predict(args: argparse.Namespace, config: DryRunConfig, choice: MemoryPlan) -> dict[str, Any]:
+    gpu, recorder = GPUS[args.gpu], Recorder()
+    record_steps(models.load(args.model, dict(args.set)), config, choice, recorder)
+    cluster = Cluster(gpu=gpu, network=args.network or gpu.network, node_size=args.gpus_per_node)
+    return prediction_report(predict(recorder.trace, cluster), args.gpu, cluster, args.tokens)
+
+
 def _make_config(args: argparse.Namespace) -> DryRunConfig:
+    if args.network and not args.gpu:
+        raise ValueError(f"--network is for the predicted step time, which also needs --gpu: {', '.join(GPUS)}.")
     length = args.sequence_length or args.tokens
     if args.tokens % length:
         raise ValueError(f"--tokens {args.tokens} is not a multiple of --sequence-length {length}.")
+    node_size = min(args.ranks, args.gpus_per_node)
     return DryRunConfig(
-        mesh=Mesh(world_size=args.ranks, shard_size=args.shard_size or args.ranks),
+        mesh=Mesh(world_size=args.ranks, shard_size=args.shard_size or args.ranks, node_size=node_size),
         batch_shape=(args.tokens // length, length),
         precision=args.precision,
         optimizer=args.optimizer,
         layers=args.layers,
+        param_dtype=args.param_dtype and getattr(torch, args.param_dtype),
+        reduce_dtype=args.reduce_dtype and getattr(torch, args.reduce_dtype),
     )
 
 
@@ -73,6 +102,14 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not an integer of 1 or more.")
     return int(text)
+
+
+def _bandwidth(text: str) -> float:
+    """Return bytes per second."""
+    match = re.fullmatch(r"(\d+\.?\d*) ?G([Bb])(?:/s|ps)", text.strip())
+    if not match or not float(match[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a bandwidth. Give bytes as 100GB/s, or bits as 800Gb/s.")
+    return float(match[1]) * 1e9 / (8 if match[2] == "b" else 1)
 
 
 def _key_value(text: str) -> tuple[str, Any]:

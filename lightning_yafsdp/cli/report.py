@@ -5,6 +5,9 @@ from typing import Any
 from lightning_yafsdp.cli.dry_run import DryRunConfig, DryRunResult
 from lightning_yafsdp.plan import costs, summary
 from lightning_yafsdp.plan.budget import HEADROOM, MemoryPlan, choose, format_size, least_budget
+from lightning_yafsdp.plan.mesh import Mesh
+from lightning_yafsdp.timeline.hardware import Cluster
+from lightning_yafsdp.timeline.replay import Prediction
 
 
 def make_report(result: DryRunResult, config: DryRunConfig, budget: int) -> dict[str, Any]:
@@ -28,16 +31,27 @@ def make_report(result: DryRunResult, config: DryRunConfig, budget: int) -> dict
         "kept_units": choice.kept,
         "options": _strategy_options(config, choice, len(plan.units) - 1, budget) if fits else None,
         "advice": summary.advice(plan, 0),
-        "yafsdp": _yafsdp_costs(result, choice, config.mesh.replicas),
+        "yafsdp": _yafsdp_costs(result, choice, config.mesh),
         "ddp": ddp | {"fits": ddp["peak"] * HEADROOM <= budget},
+        "prediction": None,
     }
 
 
-def _yafsdp_costs(result: DryRunResult, choice: MemoryPlan, replicas: int) -> dict[str, int]:
+def prediction_report(prediction: Prediction, gpu: str, cluster: Cluster, tokens: int) -> dict[str, Any]:
+    return {
+        "gpu": gpu,
+        "gpus_per_node": cluster.node_size,
+        "network_bytes_per_second": cluster.network,
+        "step_seconds": prediction.step,
+        "exposed_communication_seconds": prediction.exposed_communication,
+        "tokens_per_second_per_gpu": tokens / prediction.step,
+    }
+
+
+def _yafsdp_costs(result: DryRunResult, choice: MemoryPlan, mesh: Mesh) -> dict[str, int]:
     plan, profile = result.plan, result.profile
     memory, peak = costs.memory(plan, choice.kept), profile.peak(choice.recomputed, choice.kept)
     activations = max(profile.passes[choice.recomputed], profile.update)
-    unread = costs.unread_in_backward(result.layers)
     return {
         "weights": memory.weights,
         "gradients": memory.gradients,
@@ -46,7 +60,7 @@ def _yafsdp_costs(result: DryRunResult, choice: MemoryPlan, replicas: int) -> di
         "buffers": peak - memory.weights - memory.gradients - result.optimizer_bytes - activations,
         "activations": activations,
         "peak": peak,
-        "traffic": costs.traffic(plan, choice.kept, replicas=replicas, unread=unread).total,
+        "traffic": costs.traffic(plan, choice.kept, replicas=mesh.replicas).total,
     }
 
 
@@ -70,6 +84,8 @@ def _ddp_costs(result: DryRunResult, ranks: int) -> dict[str, int]:
 def _strategy_options(config: DryRunConfig, choice: MemoryPlan, units: int, budget: int) -> dict[str, Any]:
     """Return the arguments of YaFSDPStrategy that give this memory plan, using fixed options where they suffice."""
     options: dict[str, Any] = {"layers": list(config.layers)} if config.layers else {}
+    dtypes = {"param_dtype": config.param_dtype, "reduce_dtype": config.reduce_dtype}
+    options |= {name: str(dtype).removeprefix("torch.") for name, dtype in dtypes.items() if dtype}
     if config.mesh.replicas > 1:
         options["shard_size"] = config.mesh.shard_size
     if 0 < choice.kept < units:  # Only `memory_budget` can reshard some units after forward and not others.
@@ -101,6 +117,14 @@ def format_report(report: dict[str, Any]) -> str:
         "\n".join(f"{label:16}{yafsdp:>12}{ddp:>12}" for label, yafsdp, ddp in rows),
         _recommendation(report) + (f"\n{report['advice']}" if report["advice"] else ""),
     ]
+    if predicted := report["prediction"]:
+        step, exposed = predicted["step_seconds"], predicted["exposed_communication_seconds"]
+        paragraphs.append(
+            f"Predicted, not measured, for nodes of {predicted['gpus_per_node']} x {predicted['gpu']} that send "
+            f"{predicted['network_bytes_per_second'] / 1e9:g}GB/s each:\n"
+            f"    {step:.3g} s per step, of which {exposed:.3g} s is exposed communication; "
+            f"{predicted['tokens_per_second_per_gpu']:,.0f} tokens/s per GPU"
+        )
     return "\n\n".join(paragraphs)
 
 

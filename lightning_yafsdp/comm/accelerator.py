@@ -15,19 +15,19 @@ from typing import Any
 import torch
 
 from lightning_yafsdp._torch_compat import without_dispatch_modes
-from lightning_yafsdp.comm.streams import Job, Streams, Wait
+from lightning_yafsdp.comm.streams import STREAM_OF, Job, Streams, Wait
 
 _POLL_SECONDS = 0.25
 
 
 class AcceleratorStreams(Streams):
-    """The caller's thread queues each job on a second stream of the device, and events order the streams."""
+    """The caller's thread queues each job on another stream of the device, and events order the streams."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device = device
         # High priority, so that a collective's few blocks are scheduled ahead of the queued matrix kernels.
-        self._stream = torch.Stream(device, priority=-1)
+        self._streams = {index: torch.Stream(device, priority=-1) for index in set(STREAM_OF.values())}
         self._compute_streams = {torch.accelerator.current_stream(device)}
         self._recent: deque[Job] = deque(maxlen=1024)
         self._submitted_at = self._checked = 0.0  # of the last job, and of the last that the watchdog has looked at
@@ -64,17 +64,21 @@ class AcceleratorStreams(Streams):
 
     def _submit(self, job: Job, work: Callable[[], None], reason: Wait) -> None:
         self.current()
-        for stream in self._compute_streams:
-            self._stream.wait_stream(stream)
+        stream = self._streams[STREAM_OF[job.kind]]
+        for compute_stream in self._compute_streams:
+            stream.wait_stream(compute_stream)
         # The job runs on the caller's thread. Selective checkpointing would take its operators for the layer's.
-        with self._stream, without_dispatch_modes():
+        with stream, without_dispatch_modes():
             work()
-        job.event = self._stream.record_event()
+        job.event = stream.record_event()
         self._recent.append(job)
         self._submitted_at = time.monotonic()
 
     def _wait(self, job: Job, reason: Wait) -> None:
         self.current().wait_event(job.event)
+
+    def _wait_on_stream(self, stream: int, job: Job, reason: Wait) -> None:
+        self._streams[stream].wait_event(job.event)
 
     def _now(self) -> Any:
         # Not `current`, which would take the communication stream for a compute stream.

@@ -1,21 +1,38 @@
-"""The transports: all-gather and reduce-scatter of flat tensors, in place, in the way that suits each backend."""
+"""The transports: all-gather and reduce-scatter of flat tensors, in place, in the way that suits each backend.
+
+Note [Summing 16-bit buffers in fp32]
+A backend's reduce-scatter in 16 bits rounds after each rank, so it is used only if `reduce_dtype` asks for it.
+Otherwise each rank sends its 16-bit values to the chunk's owner, which sums them in fp32. That all-to-all gives the sum
+that an fp32 reduce-scatter gives, with half of its bytes. But across nodes it would load the network several times more
+than NCCL's ring does, so there the values are cast to fp32 and reduce-scattered. Both ways need *staging* memory, and
+move a flat parameter that does not fit into it in parts.
+"""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
 
+from lightning_yafsdp.plan.layout import ALIGNMENT
 from lightning_yafsdp.plan.span import Span
 
 # torch 2.13 renames these two.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
+# The CPU casts and adds this many elements at a time, so that they stay in a core's cache in between.
+_BLOCK = 1 << 17
+
 
 class Collectives(ABC):
     """Each call runs on the current stream. `full` has a chunk for each rank of the shard group, and `shard` is one."""
 
-    def __init__(self, shard_group: dist.ProcessGroup, replica_group: dist.ProcessGroup | None) -> None:
+    uses_all_to_all = True  # See Note [Summing 16-bit buffers in fp32].
+
+    def __init__(
+        self, shard_group: dist.ProcessGroup, replica_group: dist.ProcessGroup | None, *, within_node: bool
+    ) -> None:
         self._group, self._replica_group = shard_group, replica_group
         self._rank, self._size = shard_group.rank(), shard_group.size()
 
@@ -29,20 +46,23 @@ class Collectives(ABC):
         """Fill `full` with every rank's shard. The shard may have another dtype, and be stored on another device."""
 
     @abstractmethod
-    def reduce_scatter(self, shard: torch.Tensor, full: torch.Tensor, *, accumulate: bool, all_reduce: bool) -> None:
-        """Set `shard` to its chunk of the shard group's mean of `full`, or add that to it. This overwrites `full`.
+    def staging_bytes(
+        self, chunk: int, dtype: torch.dtype, sum_dtype: torch.dtype, accumulate: bool, limit: int
+    ) -> int:
+        """The staging memory that a reduce-scatter of a buffer in `dtype` needs. The sum must be at least as exact as
+        one in `sum_dtype`. `limit` is the same on all ranks."""
 
-        With `all_reduce`, the result is also averaged over the replicas, before it is rounded to the shard's dtype.
+    @abstractmethod
+    def reduce_scatter(self, shard: torch.Tensor, full: torch.Tensor, staging: torch.Tensor, accumulate: bool) -> None:
+        """Set `shard` to its chunk of the shard group's mean of `full`, or add that to it. This may overwrite `full`.
+
+        `shard` is in fp32 or wider, and `staging` has exactly `staging_bytes` bytes.
         """
 
-    def reserve(self, shard: torch.Tensor, dtype: torch.dtype, *, accumulate: bool) -> None:  # noqa: B027
-        """Allocate, on the compute stream, the staging memory that such a reduce-scatter will need."""
-
-    def all_reduce_replicas(self, shard: torch.Tensor) -> None:
-        """Average the shard over the ranks that hold the same shard in other shard groups."""
-        assert self._replica_group is not None
-        dist.all_reduce(shard, group=self._replica_group)
-        shard.div_(self._replica_group.size())
+    def all_reduce_replicas(self, shard: torch.Tensor, staging: torch.Tensor | None) -> None:
+        """Average the shard over the ranks that hold the same shard in other shard groups, in `staging`'s dtype."""
+        total = shard if staging is None else staging.copy_(shard)
+        _store_mean(shard, total, self._sum_over_replicas(total), accumulate=False)
 
     def all_reduce(self, partial: torch.Tensor, *, maximum: bool) -> None:
         """Take the sum or the maximum over the shard group."""
@@ -52,44 +72,86 @@ class Collectives(ABC):
         """Return one full tensor, in new memory."""
         return gather_tensor(local, span, self._group, self._rank)
 
-    def _own_chunk(self, full: torch.Tensor) -> torch.Tensor:
-        length = full.numel() // self._size
-        return full.narrow(0, self._rank * length, length)
-
-    def _store_mean(self, shard: torch.Tensor, total: torch.Tensor, accumulate: bool, all_reduce: bool) -> None:
-        if all_reduce:
-            if accumulate:  # What the shard holds may differ between the replicas too.
-                total.add_(shard, alpha=self._size)
-                accumulate = False
-            self.all_reduce_replicas(total)
-        if accumulate:
-            shard.add_(total, alpha=1 / self._size)
-        elif shard.dtype == total.dtype:
-            torch.div(total, self._size, out=shard)
-        else:
-            shard.copy_(total.div_(self._size))
+    def _sum_over_replicas(self, total: torch.Tensor) -> int:
+        """Return the number of replicas."""
+        assert self._replica_group is not None
+        dist.all_reduce(total, group=self._replica_group)
+        return self._replica_group.size()
 
 
 class NativeCollectives(Collectives):
     """The backend's own collectives, in place: the rank's chunk of `full` is the input or output, as NCCL allows."""
 
+    def __init__(
+        self, shard_group: dist.ProcessGroup, replica_group: dist.ProcessGroup | None, *, within_node: bool
+    ) -> None:
+        super().__init__(shard_group, replica_group, within_node=within_node)
+        self.uses_all_to_all = within_node
+
     def all_gather(self, full: torch.Tensor, shard: torch.Tensor) -> None:
         if full.dtype != shard.dtype or full.device != shard.device:
             shard = self._own_chunk(full).copy_(shard, non_blocking=True)
-        _all_gather(as_bytes(full), as_bytes(shard), group=self._group)
+        self._gather_chunks(full, shard)
 
-    def reduce_scatter(self, shard: torch.Tensor, full: torch.Tensor, *, accumulate: bool, all_reduce: bool) -> None:
+    def staging_bytes(
+        self, chunk: int, dtype: torch.dtype, sum_dtype: torch.dtype, accumulate: bool, limit: int
+    ) -> int:
+        if dtype == sum_dtype or self._size == 1:
+            return 0
+        step = ALIGNMENT * self._size * (dtype if self.uses_all_to_all else sum_dtype).itemsize
+        return step * max(1, min(chunk // ALIGNMENT, -(-limit // step)))
+
+    def reduce_scatter(self, shard: torch.Tensor, full: torch.Tensor, staging: torch.Tensor, accumulate: bool) -> None:
+        if not staging.numel():
+            self._reduce_in_place(shard, full, accumulate)
+        elif not self.uses_all_to_all:
+            for part, chunks, staged in self._parts(shard, full, staging.view(shard.dtype)):
+                self._reduce_in_place(part, staged.copy_(chunks).view(-1), accumulate)
+        else:
+            for part, chunks, received in self._parts(shard, full, staging.view(full.dtype)):
+                self._exchange_chunks(received, chunks)
+                if accumulate:
+                    for chunk in received:
+                        part.add_(chunk, alpha=1 / self._size)
+                else:  # A GPU's kernel casts as it reads, and needs no temporary.
+                    torch.sum(received, 0, dtype=part.dtype, out=part).div_(self._size)
+
+    def _reduce_in_place(self, shard: torch.Tensor, full: torch.Tensor, accumulate: bool) -> None:
         total = self._own_chunk(full)
-        _reduce_scatter(_as_real(total), _as_real(full), group=self._group)
-        self._store_mean(shard, total, accumulate, all_reduce)
+        self._sum_chunks(total, full)
+        _store_mean(shard, total, self._size, accumulate=accumulate)
+
+    def _parts(
+        self, shard: torch.Tensor, full: torch.Tensor, staging: torch.Tensor
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+        """Yield ranges of the shard, each with that range of every chunk, and staging memory of the same shape."""
+        length = staging.numel() // self._size
+        for part, chunks in zip(shard.split(length), full.view(self._size, -1).split(length, dim=1), strict=True):
+            yield part, chunks, staging[: chunks.numel()].view(chunks.shape)
+
+    def _own_chunk(self, full: torch.Tensor) -> torch.Tensor:
+        length = full.numel() // self._size
+        return full.narrow(0, self._rank * length, length)
+
+    # The calls of the backend. A dry run replaces them.
+
+    def _gather_chunks(self, full: torch.Tensor, own: torch.Tensor) -> None:
+        _all_gather(as_bytes(full), as_bytes(own), group=self._group)
+
+    def _sum_chunks(self, own: torch.Tensor, full: torch.Tensor) -> None:
+        _reduce_scatter(_as_real(own), _as_real(full), group=self._group)
+
+    def _exchange_chunks(self, received: torch.Tensor, sent: torch.Tensor) -> None:
+        dist.all_to_all(list(received), list(sent), group=self._group)
 
 
 class DirectCollectives(Collectives):
     """Sends and receives straight into place. Gloo's own collectives stage through temporaries, and are much slower."""
 
-    def __init__(self, shard_group: dist.ProcessGroup, replica_group: dist.ProcessGroup | None) -> None:
-        super().__init__(shard_group, replica_group)
-        self._staging = torch.empty(0, dtype=torch.uint8)
+    def __init__(
+        self, shard_group: dist.ProcessGroup, replica_group: dist.ProcessGroup | None, *, within_node: bool
+    ) -> None:
+        super().__init__(shard_group, replica_group, within_node=within_node)
         self._send, self._recv = shard_group.send, shard_group.recv  # The engine patches these later.
         # In each round every rank sends to one peer and receives from another.
         self._rounds = [((self._rank + n) % self._size, (self._rank - n) % self._size) for n in range(1, self._size)]
@@ -102,23 +164,53 @@ class DirectCollectives(Collectives):
         for work in pending:
             work.wait()
 
-    def reserve(self, shard: torch.Tensor, dtype: torch.dtype, *, accumulate: bool) -> None:
-        size = shard.numel() * dtype.itemsize
-        if self._rounds and (accumulate or shard.dtype != dtype) and self._staging.numel() < size:
-            with torch.inference_mode(False):
-                self._staging = torch.empty(size, dtype=torch.uint8)
+    def staging_bytes(
+        self, chunk: int, dtype: torch.dtype, sum_dtype: torch.dtype, accumulate: bool, limit: int
+    ) -> int:
+        if dtype.itemsize == 2:  # One chunk, and then one block in the shard's dtype.
+            return 2 * chunk + 8 * min(chunk, _BLOCK)
+        # A shard that is about to be overwritten can receive.
+        return chunk * dtype.itemsize if self._rounds and accumulate else 0
 
-    def reduce_scatter(self, shard: torch.Tensor, full: torch.Tensor, *, accumulate: bool, all_reduce: bool) -> None:
+    def reduce_scatter(self, shard: torch.Tensor, full: torch.Tensor, staging: torch.Tensor, accumulate: bool) -> None:
         chunks = full.chunk(self._size)
-        total = chunks[self._rank]
-        inbox = shard  # A shard that is about to be overwritten can receive, which saves the staging memory.
-        if self._rounds and (accumulate or shard.dtype != full.dtype):
-            inbox = self._staging[: total.nbytes].view(full.dtype)
+        own = chunks[self._rank]
+        inbox = staging[: own.nbytes].view(own.dtype) if staging.numel() else shard
+        if own.dtype == shard.dtype:
+            for target, source in self._rounds:
+                own.add_(self._exchange(chunks[target], target, inbox, source))
+            _store_mean(shard, own, self._size, accumulate=accumulate)
+            return
+        block = staging[own.nbytes :].view(shard.dtype)
+        terms = [own]
         for target, source in self._rounds:
-            for work in (self._recv([inbox], source, 0), self._send([chunks[target]], target, 0)):
-                work.wait()
-            total.add_(inbox)
-        self._store_mean(shard, total, accumulate, all_reduce)
+            self._add_blocks(shard, [*terms, self._exchange(chunks[target], target, inbox, source)], block, accumulate)
+            terms, accumulate = [], True
+        if terms:
+            self._add_blocks(shard, terms, block, accumulate)
+
+    def _exchange(self, outgoing: torch.Tensor, target: int, inbox: torch.Tensor, source: int) -> torch.Tensor:
+        for work in (self._recv([inbox], source, 0), self._send([outgoing], target, 0)):
+            work.wait()
+        return inbox
+
+    def _add_blocks(self, shard: torch.Tensor, terms: list[torch.Tensor], block: torch.Tensor, add: bool) -> None:
+        """Store or add the share that 16-bit terms have in the mean. `add_` would cast each into a temporary."""
+        for part, first, *others in zip(*(tensor.split(_BLOCK) for tensor in (shard, *terms)), strict=True):
+            wide = block[: part.numel()]
+            if not add:
+                part.copy_(first).div_(self._size)
+            for term in (first, *others) if add else others:
+                part.add_(wide.copy_(term), alpha=1 / self._size)
+
+
+def _store_mean(shard: torch.Tensor, total: torch.Tensor, count: int, *, accumulate: bool) -> None:
+    if accumulate:
+        shard.add_(total, alpha=1 / count)
+    elif shard.dtype == total.dtype:
+        torch.div(total, count, out=shard)
+    else:
+        shard.copy_(total).div_(count)
 
 
 def gather_tensor(local: torch.Tensor, span: Span, group: dist.ProcessGroup, shard_rank: int) -> torch.Tensor:

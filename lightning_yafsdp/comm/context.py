@@ -58,7 +58,8 @@ class CommContext:
         self._device_groups = [shard_group] if replica_group is None else [shard_group, replica_group]
         self.host_group = HostGroup(group=self._new_group(all_ranks, host_backend), rank=self.rank, mesh=mesh)
         self.negotiator = Negotiator(negotiation_group)
-        self.collectives = collectives_for(backend, device)(shard_group, replica_group)
+        transport = collectives_for(backend, device)
+        self.collectives = transport(shard_group, replica_group, within_node=mesh.shards_within_node)
         self.streams = make_streams(device)
 
         store: Any = negotiation_group.get_group_store()

@@ -1,4 +1,7 @@
-"""The compute stream and the communication stream, and the waits that order them.
+"""The compute stream and the communication streams, and the waits that order them.
+
+All-gathers and reduce-scatters run on the *communication stream*. The all-reduces between replicas cross the slow
+links, and would hold up the next all-gather there. So they run on the *all-reduce stream*.
 
 Note [Several compute streams]
 On a GPU a layer may fork a stream of its own, and autograd runs each node of backward on the stream of its forward. So
@@ -23,17 +26,21 @@ from lightning_yafsdp._torch_compat import is_profiling
 
 
 class Wait(Enum):
-    """Every reason for which one stream waits for the other.
+    """Every reason for which one stream waits for another.
 
     A reason is only a label, and does not change what is waited for. The tests remove each in turn, and expect a race.
     """
 
-    # The communication stream waits for all work that is queued on the compute stream.
+    # A job waits for all work that is queued on the compute stream.
     WEIGHT_BUFFER_FREE = auto()  # An all-gather starts after the buffer's last use, and after the optimizer's step.
     GRADIENT_WRITTEN = auto()  # A reduce-scatter starts after backward has filled the buffer.
-    # The compute stream waits for the communication stream.
+    # A job waits for a job on the other communication stream.
+    SCATTERED = auto()  # An all-reduce starts after the reduce-scatter of its shard.
+    ALL_REDUCED = auto()  # A reduce-scatter writes to memory after the last all-reduce of that memory.
+    # The compute stream waits for a job.
     GATHERED = auto()  # A layer computes after its all-gather.
     GRADIENT_BUFFER_FREE = auto()  # Backward writes to a buffer after its last reduce-scatter.
+    BORROWED_MEMORY_FREE = auto()  # Backward writes to a buffer after the all-gather that has borrowed it.
     REDUCED = auto()  # A gradient shard is used after its reduce-scatter.
     SHARD_SENT = auto()  # A weight shard changes after the all-gathers that read it.
     MEMORY_IDLE = auto()  # A buffer is freed after the collectives that use it.
@@ -41,11 +48,13 @@ class Wait(Enum):
 
 
 JobKind = Literal["all-gather", "reduce-scatter", "all-reduce"]
+# The index of the stream that runs each kind.
+STREAM_OF: dict[JobKind, int] = {"all-gather": 0, "reduce-scatter": 0, "all-reduce": 1}
 
 
 @dataclass(slots=True, eq=False)
 class Job:
-    """A collective on the communication stream, with the copies and casts that belong to it."""
+    """A collective on a communication stream, with the copies and casts that belong to it."""
 
     kind: JobKind
     label: str  # for error messages and profiler traces
@@ -64,16 +73,16 @@ class Interval:
 
 
 class Streams(ABC):
-    """The caller's stream computes. Jobs run on a second stream, in the order in which they were submitted."""
+    """The caller's stream computes. The jobs of each other stream run in the order in which they were submitted."""
 
     def __init__(self) -> None:
-        self._last: Job | None = None
+        self._last: dict[int, Job] = {}  # by stream
         self._marks: list[tuple[JobKind, bool, Any, Any]] | None = None
         self._origin: Any = None
 
     def submit(self, kind: JobKind, unit: str, work: Callable[[], None], *, reason: Wait) -> Job:
         """Run `work`, a collective of the named unit, after all that the compute stream has been given so far."""
-        job = self._last = Job(kind, f"the {kind} of {unit}")
+        job = self._last[STREAM_OF[kind]] = Job(kind, f"the {kind} of {unit}")
         if self._marks is not None:
             work = self._marked(kind, False)(work)
         if is_profiling():
@@ -91,10 +100,15 @@ class Streams(ABC):
         with torch.profiler.record_function(f"yafsdp: wait for {job.label}"), self._marked(job.kind, True):
             self._wait(job, reason)
 
+    def wait_before(self, kind: JobKind, job: Job | None, reason: Wait) -> None:
+        """Hold the later jobs of this kind until `job` is done."""
+        if job is not None and STREAM_OF[job.kind] != STREAM_OF[kind]:
+            self._wait_on_stream(STREAM_OF[kind], job, reason)
+
     def join(self, reason: Wait) -> None:
         """Hold all compute streams until every job is done."""
-        if self._last is not None:
-            self.wait(self._last, reason)
+        for job in self._last.values():
+            self.wait(job, reason)
         self.join_compute_streams()
 
     # The CPU has one compute stream, so these four do nothing there. See Note [Several compute streams].
@@ -157,6 +171,9 @@ class Streams(ABC):
     def _wait(self, job: Job, reason: Wait) -> None: ...
 
     @abstractmethod
+    def _wait_on_stream(self, stream: int, job: Job, reason: Wait) -> None: ...
+
+    @abstractmethod
     def close(self) -> None: ...
 
 
@@ -164,22 +181,35 @@ class CollectiveError(RuntimeError):
     """A job failed. The message is its label."""
 
 
+_WorkQueue = queue.SimpleQueue[tuple[Job, Callable[[], None] | None] | None]  # Without work, the job is waited for.
+
+
 class ThreadStreams(Streams):
-    """For the CPU: a worker thread. The compute stream is the caller, so what it was given is always done."""
+    """For the CPU: a thread for each stream. The caller is the compute stream, so what that was given is done."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._queue: queue.SimpleQueue[tuple[Job, Callable[[], None]] | None] = queue.SimpleQueue()
+        self._workers: dict[int, tuple[threading.Thread, _WorkQueue]] = {}
         self._failure: tuple[Job, Exception] | None = None
         self._awaited: Job | None = None
         self._is_abandoned = False
-        self._worker = threading.Thread(target=self._work, name="yafsdp-communication", daemon=True)
-        with starting_batch_threads():
-            self._worker.start()
+        self._queue(0)  # Only a run with replicas starts the other thread.
+
+    def _queue(self, stream: int) -> _WorkQueue:
+        if stream not in self._workers:
+            items: _WorkQueue = queue.SimpleQueue()
+            thread = threading.Thread(target=self._work, args=(items,), name="yafsdp-communication", daemon=True)
+            self._workers[stream] = thread, items
+            with starting_batch_threads():
+                thread.start()
+        return self._workers[stream][1]
 
     def _submit(self, job: Job, work: Callable[[], None], reason: Wait) -> None:
         job.event = threading.Event()
-        self._queue.put((job, work))
+        self._queue(STREAM_OF[job.kind]).put((job, work))
+
+    def _wait_on_stream(self, stream: int, job: Job, reason: Wait) -> None:
+        self._queue(stream).put((job, None))
 
     def _wait(self, job: Job, reason: Wait) -> None:
         self._awaited = job
@@ -196,9 +226,12 @@ class ThreadStreams(Streams):
         if (job := self._awaited) is not None:
             job.event.set()
 
-    def _work(self) -> None:
-        while item := self._queue.get():
+    def _work(self, items: _WorkQueue) -> None:
+        while item := items.get():
             job, work = item
+            if work is None:
+                job.event.wait()
+                continue
             try:
                 if not self._failure:
                     work()
@@ -208,8 +241,9 @@ class ThreadStreams(Streams):
             job.event.set()
 
     def close(self) -> None:
-        self._queue.put(None)
-        self._worker.join(timeout=1 if self._is_abandoned else 5)
+        for thread, items in self._workers.values():
+            items.put(None)
+            thread.join(timeout=1 if self._is_abandoned else 5)
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from lightning_yafsdp import _torch_compat as compat
 from lightning_yafsdp.comm.errors import SEE_COMPATIBILITY
 from lightning_yafsdp.comm.negotiation import RequestKind
 from lightning_yafsdp.engine.grad_buffers import GradBuffers
+from lightning_yafsdp.engine.remote_ops import WidenGradients
 from lightning_yafsdp.engine.scheduler import Phase, Scheduler
 from lightning_yafsdp.engine.state import FlatParam, ParamState, ShardedModelState
 from lightning_yafsdp.engine.validation import wrong_thread_error
@@ -130,17 +131,20 @@ class BackwardHooks:
         if not param.sharded.requires_grad:  # It was frozen after the forward pass.
             return
         grad = grad.unsharded() if isinstance(grad, ShardedTensor) else grad.detach()
-        destination, add = self.acquire_grad_buffer(param)
+        destination, add = self.acquire_grad_buffer(param, grad.dtype)
         if grad.is_sparse and not add:
             destination.zero_()
         destination.add_(grad) if add or grad.is_sparse else destination.copy_(grad)
 
-    def acquire_grad_buffer(self, param: ParamState) -> tuple[torch.Tensor, bool]:
-        """Return where to write the parameter's gradient, and whether to add to what is there.
+    def acquire_grad_buffer(self, param: ParamState, dtype: torch.dtype) -> tuple[torch.Tensor, bool]:
+        """Return where to write the parameter's gradient of this dtype, and whether to add to what is there.
 
         If another unit's gradients are still in that buffer, they are reduce-scattered first.
         """
         self._must_finalize = True
+        if self._grads.must_widen(param, dtype):
+            index = param.flat.index
+            self._scheduler.run_remote(f"widening the gradients of flat parameter {index}", WidenGradients(index))
         while (occupant := self._grads.occupant(param.flat)) is not None:
             self._scheduler.reduce_scatter(occupant)
         return self._grads.destination(param)
@@ -179,12 +183,13 @@ class BackwardHooks:
         must_finalize = self._must_finalize
         self._reset()
         self._scheduler.end_pass()
-        if must_finalize:
-            for param in self._scheduler.agree_on_backward_end(self._local_loss):
-                if self._creates_graph:
-                    _NoHigherDerivative.attach(param)
-                for hook in list((compat.post_accumulate_hooks(param.sharded) or {}).values()):
-                    hook(param.sharded)
+        assigned = self._scheduler.agree_on_backward_end(self._local_loss) if must_finalize else []
+        self._scheduler.in_training_pass = self._is_trainers_pass
+        for param in assigned:
+            if self._creates_graph:
+                _NoHigherDerivative.attach(param)
+            for hook in list((compat.post_accumulate_hooks(param.sharded) or {}).values()):
+                hook(param.sharded)
 
     def _recover_from_failed_pass(self) -> None:
         """The user has caught an exception from backward."""

@@ -1,6 +1,6 @@
 """Forwards for `nn.Linear` and `nn.Embedding` whose backward computes the weight's gradient straight into the buffer.
 
-That saves allocating the gradient and copying it.
+That saves allocating the gradient and copying it, which for an embedding is as much memory as the buffer itself.
 """
 
 from collections.abc import Callable
@@ -15,14 +15,14 @@ from torch.autograd import forward_ad
 from lightning_yafsdp import _torch_compat as compat
 from lightning_yafsdp.engine.backward import BackwardHooks
 from lightning_yafsdp.engine.state import ParamState
-from lightning_yafsdp.plan.layout import is_stock
+from lightning_yafsdp.plan.layout import CAST_DTYPES, is_stock
 
 # For a weight with fewer elements, a Python autograd Function costs more than it saves.
 MIN_NUMEL = 1 << 16
 
 
 def pays_off(param: ParamState) -> bool:
-    return param.slot.span.numel >= MIN_NUMEL and param.flat.plan.dtype in (torch.float32, torch.float64)
+    return param.slot.span.numel >= MIN_NUMEL and param.flat.plan.dtype in CAST_DTYPES
 
 
 def forward_for(module: nn.Module, param: ParamState, backward: BackwardHooks) -> Callable[..., torch.Tensor] | None:
@@ -31,36 +31,50 @@ def forward_for(module: nn.Module, param: ParamState, backward: BackwardHooks) -
         return None
     if isinstance(module, nn.Linear):
         return partial(_linear, module, param, backward)
-    # On CUDA, `index_add_` sums in an order that changes from run to run, and torch's own backward does not.
-    if isinstance(module, nn.Embedding) and param.flat.shard.device.type == "cpu":
+    if isinstance(module, nn.Embedding):
         is_plain = module.max_norm is None and not module.scale_grad_by_freq and not module.sparse
         return partial(_embedding, module, param, backward) if is_plain else None
     return None
 
 
 def _linear(module: nn.Linear, param: ParamState, backward: BackwardHooks, input: torch.Tensor) -> torch.Tensor:
-    weight = module.weight
-    if F.linear is compat.stock_linear and _applies(weight, param, input):
-        return _DirectLinear.apply(input, weight, module.bias, param, backward)
-    return F.linear(input, weight, module.bias)
+    if _is_bound(module.weight, param):
+        return linear(input, module.weight, module.bias, param, backward)
+    return F.linear(input, module.weight, module.bias)
+
+
+def linear(x: torch.Tensor, weight: torch.Tensor, bias: Any, param: ParamState, backward: BackwardHooks) -> Any:
+    """`F.linear`, where `weight` is the parameter's view of the buffer."""
+    if not (F.linear is compat.stock_linear and _applies(weight, x)):
+        return F.linear(x, weight, bias)
+    if torch.is_autocast_enabled(device := x.device.type):
+        dtype = torch.get_autocast_dtype(device)
+        if weight.dtype != dtype or any(t is not None and t.dtype not in (dtype, torch.float32) for t in (x, bias)):
+            return F.linear(x, weight, bias)
+        # Autograd must see these casts, which autocast would make inside the Function.
+        x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
+    return _DirectLinear.apply(x, weight, bias, param, backward)
 
 
 def _embedding(module: nn.Embedding, param: ParamState, backward: BackwardHooks, input: torch.Tensor) -> torch.Tensor:
-    if is_stock(F.embedding) and _applies(module.weight, param, input):
+    if is_stock(F.embedding) and _is_bound(module.weight, param) and _applies(module.weight, input):
         return _DirectEmbedding.apply(input, module.weight, module.padding_idx, param, backward)
     return nn.Embedding.forward(module, input)
 
 
-def _applies(weight: torch.Tensor, param: ParamState, x: torch.Tensor) -> bool:
+def _is_bound(weight: torch.Tensor, param: ParamState) -> bool:
+    """The layer may have put in a tensor of its own, as `torch.func.functional_call` does."""
+    return getattr(weight, "sharded_param", None) is param.sharded
+
+
+def _applies(weight: torch.Tensor, x: torch.Tensor) -> bool:
     return (
-        # The layer may have put in a tensor of its own, as `torch.func.functional_call` does.
-        getattr(weight, "sharded_param", None) is param.sharded
-        and weight.requires_grad
-        and type(x) is torch.Tensor
+        weight.requires_grad
+        and torch.is_grad_enabled()
+        and type(x) in (torch.Tensor, compat.fake_tensor.FakeTensor)
         and not torch.overrides.has_torch_function_unary(x)  # A mode may give the function another meaning.
         and x.layout == torch.strided
         and not x.is_nested
-        and not torch.is_autocast_enabled(x.device.type)
         and not compat.in_function_transform()
         and forward_ad.unpack_dual(x).tangent is None
         # A checkpoint inside the layer runs the module again after the call, and torch's forward saves other tensors.
@@ -71,6 +85,13 @@ def _applies(weight: torch.Tensor, param: ParamState, x: torch.Tensor) -> bool:
 def _may_write_to_buffer(ctx: Any) -> bool:
     param = ctx.param
     return not torch.is_grad_enabled() and ctx.hooks.may_bypass_autograd(param) and param.sharded.requires_grad
+
+
+def _has_fp32_products(destination: torch.Tensor) -> bool:
+    """Whether the device multiplies 16-bit matrices into an fp32 result. A dry run's fake tensors stand for a GPU's."""
+    if destination.dtype != torch.float32 or not destination.is_cuda:
+        return destination.dtype == torch.float32 and isinstance(destination, compat.fake_tensor.FakeTensor)
+    return torch.version.hip is None and torch.cuda.get_device_properties(destination.device).major >= 8
 
 
 class _DirectLinear(torch.autograd.Function):
@@ -92,8 +113,13 @@ class _DirectLinear(torch.autograd.Function):
         del weight  # An all-gather that starts below must find its buffer free.
         if not _may_write_to_buffer(ctx):
             return grad_x, rows.t().mm(x), grad_bias, None, None
-        destination, add = ctx.hooks.acquire_grad_buffer(ctx.param)
-        destination.addmm_(rows.t(), x) if add else torch.mm(rows.t(), x, out=destination)
+        destination, add = ctx.hooks.acquire_grad_buffer(ctx.param, grad.dtype)
+        if destination.dtype == grad.dtype:
+            destination.addmm_(rows.t(), x) if add else torch.mm(rows.t(), x, out=destination)
+        elif not add and ctx.param.flat.plan.may_skip_rounding and _has_fp32_products(destination):
+            torch.mm(rows.t(), x, out_dtype=torch.float32, out=destination)
+        else:
+            destination.add_(rows.t().mm(x)) if add else destination.copy_(rows.t().mm(x))
         return grad_x, None, grad_bias, None, None
 
 
@@ -108,11 +134,23 @@ class _DirectEmbedding(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        ids, rows = ctx.saved_tensors[0].reshape(-1), grad.reshape(-1, grad.shape[-1])
+        ids, rows = ctx.saved_tensors[0].long().contiguous().view(-1), grad.reshape(-1, grad.shape[-1])
         if ctx.padding is not None:
             rows = rows.masked_fill((ids == ctx.padding)[:, None], 0)
         if not _may_write_to_buffer(ctx):
-            return None, rows.new_zeros(ctx.param.slot.shape).index_add(0, ids, rows), None, None, None
-        destination, add = ctx.hooks.acquire_grad_buffer(ctx.param)
-        (destination if add else destination.zero_()).index_add_(0, ids, rows)
+            return None, _sum_by_id(rows, ids, ctx.param.slot.shape[0]), None, None, None
+        # On CUDA, `index_add_` sums in an order that changes from run to run, and in 16 bits it rounds after each term.
+        # So torch's own backward sums the rows, into a table with one row per token. Equal ids then copy equal sums.
+        first = torch.searchsorted(ids.sort().values, ids)
+        sums = _sum_by_id(rows, first, len(ids)).index_select(0, first)
+        destination, add = ctx.hooks.acquire_grad_buffer(ctx.param, grad.dtype)
+        if add:
+            sums = destination.index_select(0, ids) + sums
+        else:
+            destination.zero_()
+        destination.index_copy_(0, ids, sums.to(destination.dtype))
         return None, None, None, None, None
+
+
+def _sum_by_id(rows: torch.Tensor, ids: torch.Tensor, count: int) -> torch.Tensor:
+    return torch.ops.aten.embedding_dense_backward(rows, ids, count, -1, False)

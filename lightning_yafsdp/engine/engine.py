@@ -5,26 +5,25 @@ The model computes on the compute stream. All-gathers and reduce-scatters are qu
 `Wait` in comm/streams.py lists where either waits for the other. Under automatic optimization, Lightning runs forward
 and backward inside the optimizer's step, as its closure.
 
-1. `Engine.step_method` encloses `training_step`. The previous batch has already started the all-gathers of the root
-   unit and of the first two layers.
+1. `Engine.step_method` encloses `training_step`. The ranks meet there, and agree on the forward pass's schedule. The
+   last update has already started the all-gathers of the root unit and of the first layers.
 2. forward.py wraps each layer's call: it waits for the layer's all-gather, binds the full parameters to the module,
    runs the module, and unbinds them. Autograd saves a placeholder for each weight.
-3. scheduler.py decides when collectives start. At the first op of a pass the ranks negotiate its whole schedule. Each
-   later op only issues the all-gathers and reduce-scatters that the schedule lists up to there.
+3. scheduler.py decides when collectives start. The ranks negotiate the whole schedule of a pass at once. Each op then
+   only issues the all-gathers and reduce-scatters that the schedule lists up to there.
 4. weight_buffers.py all-gathers into two buffers in turn. So nothing is freed after layer i: it is resharded when the
    all-gather of layer i + 2 overwrites its buffer.
 5. In backward, unpacking a placeholder unshards its unit again.
 6. backward.py moves each gradient into one of the two buffers of grad_buffers.py, and requests the reduce-scatter when
    the flat parameter has all of its gradients.
 7. When backward ends, the ranks reduce-scatter the root unit, wait for all collectives, and assign `.grad`.
-8. optimizer.py marks the gathered weights as stale, and lets the optimizer update the local shards.
-9. `Engine.end_training_batch` starts the first all-gathers of the next step.
+8. optimizer.py marks the gathered weights as stale, lets the optimizer update the local shards, and starts the first
+   all-gathers of the next step.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
@@ -52,9 +51,8 @@ from lightning_yafsdp.engine.state import shard_module, unshard_module
 from lightning_yafsdp.engine.user_collectives import UserCollectives
 from lightning_yafsdp.engine.weight_buffers import WeightBuffers
 from lightning_yafsdp.options import Options
-from lightning_yafsdp.plan.budget import choose
 from lightning_yafsdp.plan.layers import find_layers
-from lightning_yafsdp.plan.layout import make_plan
+from lightning_yafsdp.plan.layout import DTypes, make_plan
 from lightning_yafsdp.tensor import ShardedTensor
 from lightning_yafsdp.tensor.after_run import AfterRunCommunicator
 from lightning_yafsdp.tensor.local_shard import Caller, ShardContext
@@ -76,12 +74,16 @@ class Engine:
     def __init__(self, module: nn.Module, options: Options, settings: RunSettings, comm: CommContext) -> None:
         """Shard the module, on all ranks together. If that is refused, the module is unchanged."""
         self._module, self.comm = module, comm
-        validation.check_same_on_all_ranks(module, f"{options} and {settings}", comm)
+        validation.check_same_on_all_ranks(module, f"{options}, {settings} and {comm.mesh}", comm)
         validation.check_parameters(module)
         self.layers = find_layers(module, options.layers)
         stack = [layer for layer in self.layers if layer.stacked]
         self.num_recomputed = validation.count_recomputed(options.activation_checkpointing, len(stack))
-        self.plan = make_plan(module, self.layers, comm.mesh.shard_size, settings.autocast_dtype)
+        dtypes = DTypes(autocast=settings.autocast_dtype, param=options.param_dtype, reduce=options.reduce_dtype)
+        reshards, all_to_all = options.zero_stage == 3, comm.collectives.uses_all_to_all
+        self.plan = make_plan(
+            module, self.layers, comm.mesh.shard_size, dtypes, reshards=reshards, all_to_all=all_to_all
+        )
         self.num_kept = len(self.plan.units) - 1 if options.zero_stage == 2 else 0  # not resharded after forward
 
         self._after_run = AfterRunCommunicator(comm.device, comm.timeout.total_seconds())
@@ -96,26 +98,25 @@ class Engine:
 
         # Each part is given only parts that were built before it.
         warnings = SlowPathWarnings(enabled=comm.rank == 0)
-        self.weights = WeightBuffers(state, comm, warnings, kept=0 if options.memory_budget else self.num_kept)
         self.grads = GradBuffers(state, comm, training=settings.training)
+        kept = 0 if options.memory_budget else self.num_kept
+        self.weights = WeightBuffers(state, self.grads, comm, warnings, kept=kept)
         self.scheduler = scheduler = Scheduler(state, self.weights, self.grads, comm)
         self.backward = BackwardHooks(state, self.grads, scheduler)
         self.optimizer_hooks = OptimizerHooks(
             state, self.weights, self.grads, scheduler, self.backward, comm, self._begin_update, self._end_update
         )
-        has_low_precision = any(flat.is_low_precision for flat in state.flats)
+        has_low_precision = any(flat.is_autocast_only for flat in state.flats)
         self._precision = LowPrecisionGathers(state, scheduler, comm.device) if has_low_precision else None
         self.budget = None
         if options.memory_budget is not None:
-            fixed = self.num_recomputed or None
-            chooser = partial(choose, budget=options.memory_budget, recomputed=fixed, keep_all=options.zero_stage == 2)
             self.budget = MemoryBudget(
-                chooser, len(stack), module, state, self.weights, self.grads, scheduler, comm.device, settings.announce
+                options, len(stack), module, state, self.weights, self.grads, scheduler, comm, settings.announce
             )
         policies = {layer.name: self._recompute_policy(position) for position, layer in enumerate(stack)}
         parts = state, self.weights, scheduler, self.backward, self._precision, comm
         self._layer_runners = [LayerRunner(layer, *parts, recompute=policies.get(layer.name)) for layer in self.layers]
-        self._module_buffers = module_buffers.track(module, scheduler, comm)
+        self._module_buffers = module_buffers.track(module, comm)
         self._unsharded_params = UnshardedParams(module)
         self._batches = 0
         self.user_collectives = UserCollectives(context, scheduler, self.backward, comm)
@@ -136,10 +137,8 @@ class Engine:
         if self._precision is not None:
             self._precision.begin_step()
         if training:
-            self.scheduler.begin_training_step()
-            if self.budget is not None:
-                self.budget.begin_batch(batch)
-        if broadcast_buffers:
+            self._begin_training_step(batch, broadcast_buffers)
+        elif broadcast_buffers:
             self.broadcast_module_buffers()
         self.weights.write_back_escaped()
         self._unshard_escaped()
@@ -163,11 +162,17 @@ class Engine:
         if self._batches % CHECK_PERIOD < CHECKED_STEPS or not more_to_come:
             self._unsharded_params.claim_equal(self.state.claims)
         self._batches += 1
-        self.scheduler.end_training_batch(more_to_come=more_to_come)
+        self._unshard_escaped()
+        if more_to_come:  # The ranks meet again at the start of the next step.
+            self.scheduler.end_pass()
+        else:
+            self.scheduler.barrier("ending the last training batch")
 
     def broadcast_module_buffers(self) -> None:
         if self._module_buffers is not None:
-            self._module_buffers.broadcast()
+            description, has_changed = self._module_buffers.status()
+            if self.scheduler.barrier(f"broadcasting {description}", maxima=lambda: (has_changed,)).maxima[0]:
+                self._module_buffers.broadcast()
 
     def drain(self, kind: RequestKind, label: str) -> None:
         """Serve the other ranks until they are done too. After that, the caller may issue collectives of its own."""
@@ -206,6 +211,22 @@ class Engine:
         # A graph that the module keeps, as in a stored loss, still refers to these parts.
         for part in (self.weights, self.grads, self.state):
             part.release()
+
+    def _begin_training_step(self, batch: Any, broadcast_buffers: bool) -> None:
+        """One negotiation tells whether to broadcast the module's buffers, and whether to measure this batch."""
+        label, buffers_changed = "starting a training step", False
+        if (buffers := self._module_buffers) is not None and broadcast_buffers:
+            description, buffers_changed = buffers.status()
+            label += f" with {description}"
+        is_new = self.budget is not None and self.budget.must_measure(batch)
+        self.optimizer_hooks.begin_training_step()
+        (must_broadcast, must_measure), schedule = self.scheduler.agree_on_step(label, (buffers_changed, is_new))
+        if must_broadcast and buffers is not None:
+            buffers.broadcast()
+        if must_measure and self.budget is not None:
+            self.budget.begin_measuring(batch)
+            schedule = []  # Units may have changed their buffers.
+        self.scheduler.begin_training_step(schedule)
 
     def _recompute_policy(self, position: int) -> RecomputePolicy | None:
         """`position` is the layer's index among the stacked layers. No other layer is ever recomputed."""

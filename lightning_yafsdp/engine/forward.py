@@ -25,7 +25,7 @@ from lightning_yafsdp.engine import direct_grad, validation
 from lightning_yafsdp.engine.activation_checkpoint import Observer, RecomputePolicy, call_with_recompute
 from lightning_yafsdp.engine.backward import BackwardHooks, PostBackwardFunction, current_phase
 from lightning_yafsdp.engine.differences import CHANGED_BEFORE_BACKWARD, Differences
-from lightning_yafsdp.engine.mixed_precision import LowPrecisionGathers
+from lightning_yafsdp.engine.mixed_precision import LowPrecisionGathers, cast_inputs
 from lightning_yafsdp.engine.scheduler import Phase, Scheduler
 from lightning_yafsdp.engine.state import ParamState, ShardedModelState
 from lightning_yafsdp.engine.unsharded_param import UnshardedParam
@@ -54,7 +54,7 @@ class LayerRunner:
     ) -> None:
         self._layer, self._weights, self._scheduler, self._backward = layer, weights, scheduler, backward
         self._precision, self._comm, self._recompute, self._differences = precision, comm, recompute, state.differences
-        self._running = state.running_layers
+        self._running, self._param_dtype = state.running_layers, state.plan.dtypes.param
         # The graph holds this. A method would make a cycle through the layer, which the garbage collector cannot see.
         self._unshard_param = partial(_unshard_param, backward, scheduler, weights)
         self._modules = layer.own_modules()
@@ -66,7 +66,7 @@ class LayerRunner:
                 if param := state.by_tensor.get(tensor):
                     self._registrations.setdefault(param, []).append((table, key))
                     is_weight = key == "weight" and isinstance(module, (*AUTOCAST_MODULES, nn.Embedding))
-                    if is_weight and (param.flat.is_low_precision or direct_grad.pays_off(param)):
+                    if is_weight and (param.flat.is_autocast_only or direct_grad.pays_off(param)):
                         self._overridable.append((module, param))
         # Usually two: the root unit, for biases and norm weights, and then the layer's own.
         self._units = sorted({param.flat.unit for param in self._registrations}, key=lambda unit: unit.index)
@@ -82,6 +82,8 @@ class LayerRunner:
             raise validation.traced_error(self._layer.name)
         if compat.in_function_transform():  # The sharded parameters work there, on the slow path.
             return self.wrapper.eager(*args, **kwargs)
+        if self._param_dtype is not None:
+            args, kwargs = cast_inputs((args, kwargs), self._param_dtype)
         forward = partial(self._forward, compat.current_compiler())
         if self._recompute is not None and torch.is_grad_enabled() and self._recompute.applies((args, kwargs)):
             forward = partial(call_with_recompute, forward, self._modules, self._comm)
@@ -122,7 +124,7 @@ class LayerRunner:
         if is_compiled and probe is None:
             binding.bind(binding.params, torch.Tensor)
         else:  # A weight that is gathered in low precision stays unbound. Only an overridden `forward` gets it.
-            binding.bind([param for param in binding.params if not param.flat.is_low_precision], UnshardedParam)
+            binding.bind([param for param in binding.params if not param.flat.is_autocast_only], UnshardedParam)
             self._override_forwards(binding)
         if part is not None:  # Its first run saved through the checkpoint's hooks, and so must this one.
             return part(*args, **kwargs)
@@ -151,7 +153,7 @@ class LayerRunner:
         """Give torch's own Linear, Conv and Embedding modules a forward that uses a low-precision weight, or one that
         computes the weight's gradient straight into the buffer."""
         for module, param in self._overridable:
-            if param.flat.is_low_precision:
+            if param.flat.is_autocast_only:
                 forward: Any = partial(self._low_precision_forward, binding, module, param)
             else:
                 forward = direct_grad.forward_for(module, param, self._backward)
@@ -161,10 +163,12 @@ class LayerRunner:
     def _low_precision_forward(self, binding: "ParamBinding", module: Any, param: ParamState, input: Any) -> Any:
         assert self._precision is not None
         weight = module.weight
-        applies = weight is param.sharded and param.flat.is_low_precision and self._precision.applies(param.flat)
+        applies = weight is param.sharded and param.flat.is_autocast_only and self._precision.applies(param.flat)
         if applies and not compat.in_function_transform():
             # Each use gets an autograd node of its own, so that the gradients of several uses are summed in fp32.
             (weight,) = binding.make_tensors([self._unshard_param(param)], torch.Tensor)
+            if isinstance(module, nn.Linear) and direct_grad.pays_off(param):
+                return direct_grad.linear(input, weight, module.bias, param, self._backward)
         return (compat.conv_forward_of(module) or F.linear)(input, weight, module.bias)
 
 

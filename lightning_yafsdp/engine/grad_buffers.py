@@ -1,15 +1,32 @@
 """The buffers that backward writes full, local gradients to, and the shards that those are reduce-scattered into.
 
+Note [16-bit gradient buffers]
+A weight that is gathered in 16 bits gets a gradient in 16 bits, so a buffer in that dtype loses nothing. The ranks'
+values are summed in fp32: see Note [Summing 16-bit buffers in fp32]. That holds as long as each parameter gets one such
+gradient per reduce-scatter. Before a rank would add a second one, or store a wider one, it has all ranks *widen* that
+flat parameter's buffer to fp32, for the rest of the run. With `reduce_dtype`, buffers keep that dtype in any case.
+Where gradients must travel in fp32, the layers' buffers are in fp32 from the start. Backward then does the cast, which
+on the communication stream would leave a slow network idle. Under `param_dtype` a GPU even saves that cast: cuBLAS sums
+a product in fp32 anyway, and writes that sum to the buffer. Without the option it is rounded first, as under DDP.
+
 Note [Sums of 16-bit gradients]
 `.grad` has its parameter's dtype, but a sum that is rounded to 16 bits after each term loses its small terms. A single
-backward pass is summed over all ranks in the fp32 gradient buffer, and rounded once. Where passes accumulate, the shard
-keeps an fp32 sum as well, and `.grad` holds it rounded. The user may write to `.grad` in between, so an element that no
-longer equals the rounded sum replaces the sum.
+backward pass is summed over all ranks in fp32, and rounded once. Where passes accumulate, the shard keeps an fp32 sum
+as well, and `.grad` holds it rounded. The user may write to `.grad` in between, so an element that no longer equals the
+rounded sum replaces the sum.
+
+Note [Embeddings and heads]
+An embedding or a head can be several times as large as a layer, but is used only at the ends of a pass. So the layers
+alone size the four buffers, and such a unit *borrows* from them. The two gradient buffers lie at the two ends of one
+allocation. A large gradient starts at its end and reaches as far as it needs, over the other buffer too. A large weight
+is all-gathered into the start of that allocation, which holds no gradients during forward. The last unit has its
+gradient at the far end, so a head's backward finds its weight intact. The first gradient that overlaps a borrowed
+weight reshards it. A unit that is needed later in backward stops borrowing, and enlarges a weight buffer.
 """
 
 import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -20,7 +37,8 @@ from lightning_yafsdp.comm.context import CommContext
 from lightning_yafsdp.comm.errors import SEE_COMPATIBILITY
 from lightning_yafsdp.comm.streams import Job, Wait
 from lightning_yafsdp.engine.differences import GRADIENT_IS_A_VIEW, UNFROZEN
-from lightning_yafsdp.engine.state import FlatParam, ParamState, ShardedModelState
+from lightning_yafsdp.engine.state import FlatParam, ParamState, ShardedModelState, Unit
+from lightning_yafsdp.plan import costs
 from lightning_yafsdp.tensor import ShardedTensor
 from lightning_yafsdp.tensor.local_shard import LocalShard
 
@@ -30,6 +48,8 @@ class _Buffer:
     """Memory for the gradients of one unit at a time."""
 
     memory: torch.Tensor
+    start: float = float("inf")  # its first byte in the shared allocation, if it lies there
+    overlapping: list["_Buffer"] = field(default_factory=list)  # It is one of them itself.
     last_reduce_scatter: Job | None = None
     # The gradients that are not reduce-scattered yet, each with the compute stream that wrote to it last.
     written: dict[FlatParam, dict[ParamState, Any]] = field(default_factory=dict)
@@ -37,29 +57,67 @@ class _Buffer:
     views: dict[ParamState, torch.Tensor] = field(default_factory=dict)
 
 
+class _Scratch:
+    """Memory that jobs use one after another. It grows to the largest size that is asked for."""
+
+    def __init__(self, comm: CommContext) -> None:
+        self._comm, self.memory = comm, comm.allocate(0, torch.uint8)
+        self.last_job: Job | None = None
+
+    def take(self, count: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+        if (size := count * dtype.itemsize) > self.memory.numel():
+            self._comm.join(Wait.MEMORY_IDLE)
+            self.memory = self._comm.allocate(0, torch.uint8)  # Free the old memory before the new is allocated.
+            self.memory = self._comm.allocate(size, torch.uint8)
+        return self.memory[:size].view(dtype)
+
+
 class GradBuffers:
     """Two buffers that units take in turn, and one for the root unit. They grow if a parameter is unfrozen."""
 
     def __init__(self, state: ShardedModelState, comm: CommContext, *, training: bool) -> None:
-        """A run that only evaluates starts without any of this memory."""
+        """A run that only evaluates starts without memory for gradients."""
         self._state, self._comm = state, comm
-        sizes = dict.fromkeys((0, 1, None), 0)
-        for unit in state.units if training else ():
-            sizes[unit.plan.buffer] = max(sizes[unit.plan.buffer], unit.plan.gradient_bytes)
-        self._buffers = {key: _Buffer(comm.allocate(size, torch.uint8)) for key, size in sizes.items()}
-        # This rank sends zeros from here if the schedule has a reduce-scatter while another unit occupies the buffer.
-        self._spare = _Buffer(comm.allocate(0, torch.uint8))
+        self._reduce_dtype, self._staging_limit = state.plan.dtypes.reduce, costs.staging_limit(state.plan)
         self.shards = {flat: GradShard(flat, comm, state) for flat in state.flats if training and flat.plan.trainable}
+        self._with_memory = set(self.shards)
+        self._shared = comm.allocate(0, torch.uint8)
+        by_side = {side: _Buffer(self._shared) for side in (0, 1, None)}
+        self._buffer_of = {u: _Buffer(self._shared) if u.plan.borrows else by_side[u.plan.buffer] for u in state.units}
+        self._in_shared = list(dict.fromkeys(self._buffer_of[unit] for unit in state.units[1:]))
+        # See Note [Embeddings and heads].
+        self._lent_bytes = 0
+        self._evict_weights: Callable[[bool], bool] = lambda _: False
+        self._staging, self._replica_staging = _Scratch(comm), _Scratch(comm)
+        # The fp32 sums of 16-bit weights' gradients, until they are rounded. An all-reduce may still use the other one.
+        self._sums = [_Scratch(comm) for _ in range(min(2, comm.mesh.replicas))]
+        # This rank sends zeros from here if the schedule has a reduce-scatter while another unit occupies the buffer.
+        self._zeros = _Scratch(comm)
         # These two ordered sets are the same on all ranks.
         self._reduced_in_pass: dict[FlatParam, None] = {}
         self._awaiting_all_reduce: dict[FlatParam, None] = {}
         self.used_mask = 0  # a bit for each parameter that this rank has had a gradient for in this pass
         self._frozen_mask = sum(1 << param.index for param in state.params if not param.sharded.requires_grad)
+        self.lay_out()
+        for flat in sorted(self.shards, key=lambda flat: -flat.plan.chunk):
+            self._staging_for(flat, accumulate=False)
+            self._replica_staging_for(flat)
+            if self.shards[flat].is_16_bit:
+                self._sum_for(flat).take(flat.plan.chunk, torch.float32)
+
+    # A steady step
+
+    def must_widen(self, param: ParamState, dtype: torch.dtype) -> bool:
+        """Whether the buffer would round a gradient of this dtype. See Note [16-bit gradient buffers]."""
+        flat = param.flat
+        if flat.grad_dtype in (flat.plan.sum_dtype, self._reduce_dtype):
+            return False
+        return dtype != flat.grad_dtype or param in self._buffer_of[flat.unit].written.get(flat, ())
 
     def destination(self, param: ParamState) -> tuple[torch.Tensor, bool]:
         """Return where to write the parameter's gradient, and whether to add to what is there."""
         flat, streams = param.flat, self._comm.streams
-        buffer = self._buffers[flat.unit.plan.buffer]
+        buffer = self._buffer_of[flat.unit]
         self._prepare_for_write(buffer, flat)
         writers = buffer.written.setdefault(flat, {})
         if add := param in writers:
@@ -73,38 +131,36 @@ class GradBuffers:
 
         `all_reduce` is False if more backward passes will be accumulated before the replicas need to agree.
         """
-        comm, has_replicas = self._comm, self._comm.mesh.replicas > 1
-        buffer = self._spare if self.occupant(flat) else self._buffers[flat.unit.plan.buffer]
-        self._prepare_for_write(buffer, flat)
-        if flat in buffer.written:
-            for param in flat.params - buffer.written.pop(flat).keys():
-                self._view(buffer, param).zero_()
-        else:
-            self._full_flat(buffer, flat).zero_()
-
+        comm = self._comm
         if flat not in self.shards:
             self.shards[flat] = GradShard(flat, comm, self._state)
-        full, shard = self._full_flat(buffer, flat), self.shards[flat]
+        shard, (full, buffer) = self.shards[flat], self._complete_gradient(flat)
         accumulate = shard.begin_reduction()
-        comm.collectives.reserve(shard.memory, full.dtype, accumulate=accumulate)
-        # These lines matter only for 16-bit weights: Note [Sums of 16-bit gradients]. Without an fp32 sum, the
-        # all-reduce between replicas must come before the rounding, so it is part of the same job.
-        in_fp32 = shard.is_16_bit and (not all_reduce or (accumulate and not shard.was_stepped))
-        same_job = has_replicas and shard.is_16_bit and not in_fp32
-        if in_fp32 and accumulate:
-            shard.load_fp32_sum()
+        staging = self._staging_for(flat, accumulate=accumulate)
 
-        collective = partial(comm.collectives.reduce_scatter, full=full, accumulate=accumulate, all_reduce=same_job)
-        work = shard.make_work(collective, in_fp32=in_fp32)
+        # Only 16-bit weights have their sum elsewhere than in `.grad`. See Note [Sums of 16-bit gradients].
+        total, scratch = shard.memory, None
+        if shard.is_16_bit and (not all_reduce or (accumulate and not shard.was_stepped)):
+            total = shard.lasting_sum(load=accumulate)
+        elif shard.is_16_bit:
+            scratch = self._sum_for(flat)
+            total = scratch.take(flat.plan.chunk, torch.float32)
+
+        collective = partial(comm.collectives.reduce_scatter, total, full, staging, accumulate)
+        work = shard.make_work(collective, total, load=accumulate and scratch is not None)
+        for earlier in (shard.last_job, scratch.last_job if scratch else None):
+            comm.streams.wait_before("reduce-scatter", earlier, Wait.ALL_REDUCED)
         job = comm.streams.submit("reduce-scatter", flat.unit.name, work, reason=Wait.GRADIENT_WRITTEN)
-        buffer.last_reduce_scatter = shard.last_job = job
+        shard.last_job = job
+        if buffer is not None:
+            buffer.last_reduce_scatter = job
         self._reduced_in_pass[flat] = None
-        if same_job:
-            self._awaiting_all_reduce.pop(flat, None)
-        elif has_replicas:
+        if comm.mesh.replicas > 1:
             self._awaiting_all_reduce[flat] = None
             if all_reduce:
-                self._all_reduce(flat)
+                self._all_reduce(flat, total)
+        if scratch is not None:
+            scratch.last_job = shard.last_job
 
     def finalize_backward(self, used_mask: int, *, all_reduce: bool) -> list[ParamState]:
         """End a backward pass on all ranks. Assign `.grad` to the parameters that any rank used, and return those."""
@@ -117,7 +173,7 @@ class GradBuffers:
             self._state.differences.warn_once(UNFROZEN, self._state.params[unfrozen.bit_length() - 1].name)
         self._comm.join(Wait.REDUCED)
         # A rank that only serves this request may be in the middle of a backward pass of its own.
-        unreduced = (param for key in (0, 1) for params in self._buffers[key].written.values() for param in params)
+        unreduced = (param for buffer in self._in_shared for params in buffer.written.values() for param in params)
         self.used_mask = sum(1 << param.index for param in unreduced)
         reduced, self._reduced_in_pass = self._reduced_in_pass, {}
         assigned = [param for flat in reduced for param in self.shards[flat].assign_grads(used_mask)]
@@ -128,67 +184,88 @@ class GradBuffers:
     def all_reduce_pending(self) -> None:
         """Average over the replicas. That leaves an earlier average unchanged, so it may follow any accumulation."""
         for flat in list(self._awaiting_all_reduce):
-            if self.shards[flat].is_16_bit:
-                self.shards[flat].load_fp32_sum()
-            self._all_reduce(flat)
+            shard = self.shards[flat]
+            self._all_reduce(flat, shard.lasting_sum(load=True) if shard.is_16_bit else shard.memory)
 
     def is_written(self, flat: FlatParam) -> bool:
-        return flat in self._buffers[flat.unit.plan.buffer].written
+        return flat in self._buffer_of[flat.unit].written
 
     def occupant(self, flat: FlatParam) -> FlatParam | None:
         """A flat parameter of another unit that must be reduce-scattered before this one can use the buffer."""
-        other = next(iter(self._buffers[flat.unit.plan.buffer].written), flat)
-        return other if other.unit is not flat.unit else None
+        for buffer in self._buffer_of[flat.unit].overlapping:
+            for other in buffer.written:
+                if other.unit is not flat.unit:
+                    return other
+        return None
 
     def unreduced(self) -> list[FlatParam]:
-        """The flat parameters that have gradients in the two shared buffers, the last layer's first."""
-        return sorted((flat for key in (0, 1) for flat in self._buffers[key].written), key=lambda flat: -flat.index)
+        """The flat parameters that have gradients in the shared buffers, the last layer's first."""
+        return sorted((flat for buffer in self._in_shared for flat in buffer.written), key=lambda flat: -flat.index)
 
     def note_optimizer_step(self, params: Iterable[ParamState]) -> None:
         for flat in self.shards.keys() & {param.flat for param in params}:
             self.shards[flat].was_stepped = True
 
-    def fp32_sums(self) -> list[torch.Tensor]:
-        """See Note [Sums of 16-bit gradients]."""
-        return [shard.fp32_sum for shard in self.shards.values() if shard.fp32_sum is not None]
-
     def accumulation_digest(self, params: Iterable[ParamState]) -> int:
         """A hash of how many backward passes each gradient sums. It differs if only some ranks called `zero_grad`."""
-        with_grad = (param for param in params if param.sharded.grad is not None and param.flat in self.shards)
-        return hash(tuple((param.index, self.shards[param.flat].passes(param)) for param in with_grad))
+        with_grad = (param for param in params if param.sharded.grad is not None)
+        return hash(tuple((p.index, self.shards[p.flat].passes(p) if p.flat in self.shards else 0) for p in with_grad))
 
-    def discard(self) -> None:
-        """Forget the gradients of a backward pass that has failed."""
-        for buffer in self._buffers.values():
-            buffer.written.clear()
-        self.used_mask = 0
+    def _complete_gradient(self, flat: FlatParam) -> tuple[torch.Tensor, _Buffer | None]:
+        """Fill in zeros for what this rank has not written. Return the full gradient, and the buffer that holds it."""
+        if self.occupant(flat):
+            if self._zeros.memory.numel():
+                self._comm.join(Wait.GRADIENT_BUFFER_FREE)
+            return self._zeros.take(flat.plan.numel, flat.grad_dtype).zero_(), None
+        buffer = self._buffer_of[flat.unit]
+        self._prepare_for_write(buffer, flat)
+        if flat in buffer.written:
+            for param in flat.params - buffer.written.pop(flat).keys():
+                self._view(buffer, param).zero_()
+        else:
+            self._full_flat(buffer, flat).zero_()
+        return self._full_flat(buffer, flat), buffer
 
-    def release(self) -> None:
-        self._buffers.clear()
-        self.shards.clear()
-        self._spare = _Buffer(self._comm.allocate(0, torch.uint8))
-
-    def _all_reduce(self, flat: FlatParam) -> None:
+    def _all_reduce(self, flat: FlatParam, total: torch.Tensor) -> None:
         del self._awaiting_all_reduce[flat]
-        shard = self.shards[flat]
-        work = shard.make_work(self._comm.collectives.all_reduce_replicas, in_fp32=shard.is_16_bit)
-        shard.last_job = self._comm.streams.submit("all-reduce", flat.unit.name, work, reason=Wait.GRADIENT_WRITTEN)
+        shard, streams = self.shards[flat], self._comm.streams
+        collective = partial(self._comm.collectives.all_reduce_replicas, total, self._replica_staging_for(flat))
+        streams.wait_before("all-reduce", shard.last_job, Wait.SCATTERED)
+        work = shard.make_work(collective, total, load=False)
+        shard.last_job = streams.submit("all-reduce", flat.unit.name, work, reason=Wait.GRADIENT_WRITTEN)
 
     def _prepare_for_write(self, buffer: _Buffer, flat: FlatParam) -> None:
         """Let the current compute stream write to the flat parameter's part of the buffer."""
-        if buffer.last_reduce_scatter is not None:
-            self._comm.wait(buffer.last_reduce_scatter, Wait.GRADIENT_BUFFER_FREE)
-        if flat not in buffer.full_flats and (end := _byte_range(flat).stop) > buffer.memory.numel():
-            self._comm.streams.join_compute_streams()  # Others may still be writing to the old memory.
-            old, buffer.memory = buffer.memory, self._comm.allocate(end, torch.uint8)
-            buffer.memory[: old.numel()] = old
-            self._comm.streams.join_compute_streams()  # They must not touch either memory before this copy.
-            buffer.full_flats, buffer.views = {}, {}
+        if flat not in self._with_memory:  # It was frozen.
+            self._with_memory.add(flat)
+            self.lay_out()
+        if buffer.start < self._lent_bytes:
+            self._lent_bytes = 0
+            if self._evict_weights(False):
+                self.lay_out(move=True)
+        for other in buffer.overlapping:
+            if other.last_reduce_scatter is not None:
+                self._comm.wait(other.last_reduce_scatter, Wait.GRADIENT_BUFFER_FREE)
+
+    def _staging_for(self, flat: FlatParam, *, accumulate: bool) -> torch.Tensor:
+        sum_dtype = flat.grad_dtype if flat.grad_dtype == self._reduce_dtype else flat.plan.sum_dtype
+        needs = flat.plan.chunk, flat.grad_dtype, sum_dtype, accumulate, self._staging_limit
+        return self._staging.take(self._comm.collectives.staging_bytes(*needs))
+
+    def _replica_staging_for(self, flat: FlatParam) -> torch.Tensor | None:
+        is_cast = self._comm.mesh.replicas > 1 and flat.grad_dtype == self._reduce_dtype
+        return self._replica_staging.take(flat.plan.chunk, flat.grad_dtype) if is_cast else None
+
+    def _sum_for(self, flat: FlatParam) -> _Scratch:
+        return self._sums[flat.unit.index % len(self._sums)]
 
     def _full_flat(self, buffer: _Buffer, flat: FlatParam) -> torch.Tensor:
         if flat not in buffer.full_flats:
+            start = sum(
+                _bytes(other) for other in flat.unit.flats if other.index < flat.index and other in self._with_memory
+            )
             with torch.inference_mode(False):
-                buffer.full_flats[flat] = buffer.memory[_byte_range(flat)].view(flat.plan.reduce_dtype)
+                buffer.full_flats[flat] = buffer.memory[start : start + _bytes(flat)].view(flat.grad_dtype)
         return buffer.full_flats[flat]
 
     def _view(self, buffer: _Buffer, param: ParamState) -> torch.Tensor:
@@ -196,6 +273,95 @@ class GradBuffers:
             with torch.inference_mode(False):
                 buffer.views[param] = param.view_in(self._full_flat(buffer, param.flat))
         return buffer.views[param]
+
+    # Weights that borrow this memory. See Note [Embeddings and heads].
+
+    def may_lend(self, unit: Unit, size: int) -> bool:
+        """False if gradients occupy the memory, or are about to because backward has reached other units."""
+        is_occupied = any(buffer.written and buffer.start < size for buffer in self._in_shared)
+        return not is_occupied and all(flat.unit is unit for flat in self._reduced_in_pass)
+
+    def lend(self, size: int, evict: Callable[[bool], bool]) -> torch.Tensor:
+        """Return the allocation, whose first bytes the caller may all-gather into.
+
+        `evict` must reshard that unit, and return whether anything still views it. It is told whether to let go of the
+        allocation as well.
+        """
+        self._lent_bytes, self._evict_weights = size, evict
+        return self._shared
+
+    # Allocation
+
+    def widen(self, flat: FlatParam) -> None:
+        """All ranks must call this. See Note [16-bit gradient buffers]."""
+        if flat.grad_dtype != self._reduce_dtype:
+            flat.grad_dtype = flat.plan.sum_dtype
+        self.lay_out()
+
+    def lay_out(self, *, move: bool = False) -> None:
+        """Place the buffers for the present sizes and dtypes, and keep the gradients that they hold.
+
+        With `move`, the shared allocation is left to the weights that still view it, and replaced.
+        """
+        self._comm.join(Wait.MEMORY_IDLE)
+        self._lent_bytes = 0
+        move |= self._evict_weights(True)
+        root = self._buffer_of[self._state.root]
+        buffers = [root, *self._in_shared]
+        held = [(b, p, b.views[p].clone()) for b in buffers for params in b.written.values() for p in params]
+        self._comm.streams.join_compute_streams()  # The old memory goes back to the stream that allocated it.
+        plans, sizes = [], dict.fromkeys(buffers, 0)
+        for unit, buffer in self._buffer_of.items():
+            plan = unit.current_plan()
+            flats = (
+                replace(own, trainable=flat in self._with_memory)
+                for flat, own in zip(unit.flats, plan.flats, strict=True)
+            )
+            plans.append(replace(plan, flats=tuple(flats), borrows=unit.plan.borrows))
+            sizes[buffer] = max(sizes[buffer], plans[-1].gradient_bytes)
+            buffer.memory, buffer.full_flats, buffer.views = self._comm.allocate(0, torch.uint8), {}, {}
+        size = costs.shared_gradient_bytes(replace(self._state.plan, units=tuple(plans)))
+        if move or size != self._shared.numel():
+            self._shared = root.memory  # Free the old memory before the new is allocated.
+            self._shared = self._comm.allocate(size, torch.uint8)
+        root.memory, root.overlapping = self._comm.allocate(sizes[root], torch.uint8), [root]
+        for unit in self._state.units[1:]:
+            buffer = self._buffer_of[unit]
+            buffer.start = start = size - sizes[buffer] if unit.plan.buffer else 0
+            with torch.inference_mode(False):
+                buffer.memory = self._shared[start : start + sizes[buffer]]
+        for buffer in self._in_shared:
+            before_its_end = (other for other in self._in_shared if other.start < buffer.start + sizes[buffer])
+            buffer.overlapping = [other for other in before_its_end if buffer.start < other.start + sizes[other]]
+        for buffer, param, values in held:
+            self._view(buffer, param).copy_(values)
+        self._comm.streams.join_compute_streams()  # They must not touch the new memory before these copies.
+
+    def memory(self) -> list[torch.Tensor]:
+        """The buffers and the scratch memory, but not the shards."""
+        scratches = self._staging, self._replica_staging, self._zeros, *self._sums
+        return [self._shared, self._buffer_of[self._state.root].memory, *(scratch.memory for scratch in scratches)]
+
+    def fp32_sums(self) -> list[torch.Tensor]:
+        """See Note [Sums of 16-bit gradients]."""
+        return [shard.fp32_sum for shard in self.shards.values() if shard.fp32_sum is not None]
+
+    def discard(self) -> None:
+        """Forget the gradients of a backward pass that has failed."""
+        for buffer in self._buffer_of.values():
+            buffer.written.clear()
+        self.used_mask = 0
+
+    def release(self) -> None:
+        self._shared = empty = self._comm.allocate(0, torch.uint8)
+        for scratch in (self._staging, self._replica_staging, self._zeros, *self._sums):
+            scratch.memory = empty
+        for buffer in self._buffer_of.values():
+            buffer.overlapping.clear()
+        self._buffer_of.clear()
+        self._in_shared.clear()
+        self.shards.clear()
+        self._evict_weights = lambda _: False
 
 
 @dataclass(eq=False, slots=True)
@@ -221,7 +387,7 @@ class GradShard:
         self.memory = comm.allocate(flat.plan.chunk, flat.plan.dtype)
         self.last_job: Job | None = None
         # See Note [Sums of 16-bit gradients].
-        self.is_16_bit = flat.plan.reduce_dtype != flat.plan.dtype
+        self.is_16_bit = flat.plan.sum_dtype != flat.plan.dtype
         self.fp32_sum: torch.Tensor | None = None  # It is allocated when passes first accumulate.
         self.was_stepped = False  # An optimizer has used the gradient, so the next pass starts a new sum.
         self._is_rounded_sum = False  # The last job rounded `memory` from `fp32_sum`.
@@ -247,15 +413,17 @@ class GradShard:
             part.passes, part.valid = (part.passes + 1 if part.valid else 1), True
         return accumulate
 
-    def make_work(self, collective: Callable[[torch.Tensor], None], *, in_fp32: bool) -> Callable[[], None]:
-        """Return work that lets `collective` write the gradient, or its fp32 sum. The caller must submit it."""
-        self._is_rounded_sum, self.was_stepped = in_fp32, False
-        if not in_fp32:
-            return partial(collective, self.memory)
-        memory, total = self.memory, self._fp32_sum()
+    def make_work(self, collective: Callable[[], None], total: torch.Tensor, *, load: bool) -> Callable[[], None]:
+        """Return work that runs `collective`, which writes `total`, and leaves the result in the shard. With `load`,
+        `total` first gets the shard's values. The caller must submit it."""
+        self._is_rounded_sum, self.was_stepped = total is self.fp32_sum, False
+        if total is (memory := self.memory):
+            return collective
 
         def work() -> None:
-            collective(total)
+            if load:
+                total.copy_(memory)
+            collective()
             memory.copy_(total)
 
         return work
@@ -271,19 +439,18 @@ class GradShard:
             part.valid = part.assigned
         return used
 
-    def load_fp32_sum(self) -> None:
-        """Before a job that adds to the fp32 sum, make that sum agree with what `.grad` holds now."""
-        self._wait()
-        total = self._fp32_sum()
-        if self._is_rounded_sum:
-            torch.where(total.to(self.memory.dtype) == self.memory, total, self.memory, out=total)
-        else:
-            total.copy_(self.memory)
-
-    def _fp32_sum(self) -> torch.Tensor:
+    def lasting_sum(self, *, load: bool) -> torch.Tensor:
+        """Return `fp32_sum`. With `load`, for a job that adds to it, it first takes over what `.grad` holds now."""
         if self.fp32_sum is None:
             self.fp32_sum = self._comm.allocate(self.memory.numel(), torch.float32)
-        return self.fp32_sum
+        total = self.fp32_sum
+        if load:
+            self._wait()
+            if self._is_rounded_sum:
+                torch.where(total.to(self.memory.dtype) == self.memory, total, self.memory, out=total)
+            else:
+                total.copy_(self.memory)
+        return total
 
     def _take_over_users_changes(self, part: _ParamGrad) -> None:
         grad = part.param.sharded.grad
@@ -316,11 +483,8 @@ class GradShard:
             self._comm.wait(self.last_job, Wait.REDUCED)
 
 
-def _byte_range(flat: FlatParam) -> slice:
-    """Where the flat parameter's gradient lies in its unit's buffer."""
-    plans = [other.plan for other in flat.unit.flats if other.index <= flat.index]
-    sizes = [plan.numel * plan.reduce_dtype.itemsize for plan in plans]
-    return slice(sum(sizes[:-1]), sum(sizes))
+def _bytes(flat: FlatParam) -> int:
+    return flat.plan.numel * flat.grad_dtype.itemsize
 
 
 def _local_part(grad: torch.Tensor, param: ParamState) -> torch.Tensor:

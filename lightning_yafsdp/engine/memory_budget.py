@@ -6,13 +6,13 @@ larger than those measured before it, or the model's memory use has changed, as 
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from lightning_yafsdp._torch_compat import tree_leaves
+from lightning_yafsdp.comm.context import CommContext
 from lightning_yafsdp.engine import memory_tracker
 from lightning_yafsdp.engine.activation_checkpoint import Observer, RecomputePolicy
 from lightning_yafsdp.engine.grad_buffers import GradBuffers
@@ -21,9 +21,9 @@ from lightning_yafsdp.engine.optimizer import ElementwiseAdapter
 from lightning_yafsdp.engine.scheduler import Scheduler
 from lightning_yafsdp.engine.state import ShardedModelState
 from lightning_yafsdp.engine.weight_buffers import WeightBuffers
+from lightning_yafsdp.options import Options
 from lightning_yafsdp.plan import costs
-from lightning_yafsdp.plan.budget import MemoryPlan, MemoryProfile, format_size
-from lightning_yafsdp.plan.layout import Plan
+from lightning_yafsdp.plan.budget import MemoryPlan, MemoryProfile, choose, format_size
 from lightning_yafsdp.tensor import ShardedTensor
 
 Announce = Callable[[str], None]
@@ -34,20 +34,22 @@ class MemoryBudget:
 
     def __init__(
         self,
-        choose: Callable[[MemoryProfile], MemoryPlan],
+        options: Options,
         layers: int,
         module: torch.nn.Module,
         state: ShardedModelState,
         weights: WeightBuffers,
         grads: GradBuffers,
         scheduler: Scheduler,
-        device: torch.device,
+        comm: CommContext,
         announce: Announce,
     ) -> None:
         """`layers` is the number of stacked layers, which are those that can be recomputed."""
-        self._choose, self._first_plan, self._layers, self._module = choose, state.plan, layers, module
+        self._options, self._first_plan, self._layers, self._module = options, state.plan, layers, module
         self._state, self._weights, self._grads, self._scheduler = state, weights, grads, scheduler
-        self._device, self._log = device, announce
+        self._device, self._log = (device := comm.device), announce
+        self._node_size = comm.mesh.node_size or comm.mesh.world_size
+        self._budget = 0  # in bytes, as it was when the ranks last compared their figures
         self._lean = self.choice = MemoryPlan(recomputed=layers, kept=0)
         self.profile: MemoryProfile | None = None  # the measurements that the choice rests on
         self._announced: MemoryPlan | None = None
@@ -61,20 +63,27 @@ class MemoryBudget:
         # These belong to the batch that is being measured.
         self._timeline: Timeline | None = None
         self._measuring = ExitStack()
-        self._level_without_state = self._sums_before = 0
+        self._level_without_state = self._gradient_bytes_before = 0
 
     def policy_for(self, layer: int) -> RecomputePolicy:
         return RecomputePolicy(partial(self._recomputes, layer), partial(self._observer, layer))
 
-    def begin_batch(self, batch: Any) -> None:
+    def must_measure(self, batch: Any) -> bool:
         if self._timeline is not None:  # LBFGS runs the step again.
-            return
-        size = _BatchSizes.of(batch)
-        is_new = self._needs != self._current_needs() or not self._sizes.covers(size)
-        if self._agree("sizing a batch", [is_new])[0]:
-            self._sizes.add(size, partial(self._agree, "comparing batch sizes"))
-            self._apply(self._lean)
-            self._start_measuring()
+            return False
+        return self._needs != self._current_needs() or not self._sizes.covers(_BatchSizes.of(batch))
+
+    def begin_measuring(self, batch: Any) -> None:
+        """All ranks must call this if any must measure its batch."""
+        self._sizes.add(_BatchSizes.of(batch), partial(self._agree, "comparing batch sizes"))
+        self._apply(self._lean)
+        self._measuring.enter_context(self._tracker)
+        if isinstance(self._tracker, OperatorTracker):
+            self._tracker.count(self._grads.memory())
+        self._level_without_state = self._tracker.live - self._late_bytes()
+        self._gradient_bytes_before = self._gradient_bytes()
+        self._timeline = Timeline(self._tracker, self._layers)
+        self._measuring.callback(self._timeline.close)
 
     def begin_update(self) -> None:
         if self._timeline is None:
@@ -98,8 +107,8 @@ class MemoryBudget:
         # The optimizer may not have shown its state yet, and a buffer may be about to grow.
         incomplete = not (self._state.progress.optimizer_steps or self._optimizer_state())
         incomplete |= bool(self._state.needs_full_precision)
-        # Fp32 sums that were allocated during this batch were missing from its peaks.
-        incomplete |= len(self._grads.fp32_sums()) > self._sums_before
+        # What was allocated for gradients during this batch was missing from its earlier peaks.
+        incomplete |= self._gradient_bytes() != self._gradient_bytes_before
         incomplete_anywhere, *self._largest_inputs = self._agree(
             "sizing the layers", [incomplete, *self._largest_inputs]
         )
@@ -113,27 +122,20 @@ class MemoryBudget:
         self._measuring.close()
         self._timeline = None
 
-    def current_plan(self) -> Plan:
-        """The plan with the dtypes that are gathered now. See Note [Low-precision all-gathers]."""
-        units = [
-            replace(unit.plan, flats=tuple(replace(flat.plan, gather_dtype=flat.gather_dtype) for flat in unit.flats))
-            for unit in self._state.units
-        ]
-        return replace(self._first_plan, units=tuple(units))
-
     def state_bytes(self) -> int:
         return sum(storage.nbytes() for storage in set(memory_tracker.storages(self._optimizer_state())))
 
     def _late_bytes(self) -> int:
         """Lasting memory that a measured batch may be the first to allocate."""
-        return self.state_bytes() + sum(total.nbytes for total in self._grads.fp32_sums())
+        return self.state_bytes() + self._gradient_bytes()
 
-    def _start_measuring(self) -> None:
-        self._measuring.enter_context(self._tracker)
-        self._level_without_state = self._tracker.live - self._late_bytes()
-        self._sums_before = len(self._grads.fp32_sums())
-        self._timeline = Timeline(self._tracker, self._layers)
-        self._measuring.callback(self._timeline.close)
+    def _gradient_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in (*self._grads.fp32_sums(), *self._grads.memory()))
+
+    def _choose(self, profile: MemoryProfile) -> MemoryPlan:
+        asked = self._options.activation_checkpointing
+        recomputed = self._layers if asked == "all" else asked or None
+        return choose(profile, self._budget, recomputed=recomputed, keep_all=self._options.zero_stage == 2)
 
     def _above_lasting(self, timeline: Timeline) -> list[int]:
         level = self._level_without_state + self._late_bytes()
@@ -154,16 +156,21 @@ class MemoryBudget:
     def _lasting(self) -> int:
         """All that outlives a batch, except the weight buffers."""
         if isinstance(self._tracker, AllocatorTracker):
-            return self._tracker.in_use_before + self._tracker.live - costs.weight_buffers(self.current_plan())[0]
+            weight_buffers = costs.weight_buffers(self._state.current_plan())[0]
+            return self._tracker.in_use_before + self._tracker.live - weight_buffers
         # The tracker has seen whatever was allocated later, such as the gradients of weights that were unfrozen.
         whole = [param for param in self._module.parameters() if not isinstance(param, ShardedTensor)]
         self._tracker.count((self._optimizer_state(), self._grads.fp32_sums(), whole, list(self._module.buffers())))
         memory = costs.memory(self._first_plan)
-        return memory.weights + memory.gradients + costs.gradient_buffers(self._first_plan) + self._tracker.live
+        return memory.weights + memory.gradients + self._tracker.live
 
     def _agreed_profile(self, lasting: int, update: int) -> MemoryProfile:
-        lasting, update, *passes = self._agree("comparing memory figures", [lasting, update, *self._passes])
-        buffers = costs.weight_buffers(self.current_plan())
+        budget = self._options.memory_budget
+        if not isinstance(budget, int):  # By now NCCL and the libraries have allocated what a step needs.
+            budget = memory_tracker.usable_memory(self._device, self._node_size)
+        own = [-budget, lasting, update, *self._passes, *costs.weight_buffers(self._state.current_plan())]
+        negated, lasting, update, *rest = self._agree("comparing memory figures", own)
+        self._budget, passes, buffers = -negated, rest[: self._layers + 1], rest[self._layers + 1 :]
         return MemoryProfile(lasting=lasting, passes=passes, update=update, weight_buffers=buffers)
 
     def _apply(self, choice: MemoryPlan) -> None:
@@ -178,6 +185,7 @@ class MemoryBudget:
                 f"YaFSDP: {choice.recomputed} of {self._layers} layers are recomputed and {choice.kept} of "
                 f"{len(profile.weight_buffers) - 1} units stay gathered, for a peak of about "
                 f"{format_size(profile.peak(choice.recomputed, choice.kept))} per rank"
+                + (f" (memory_budget={format_size(self._budget)})" if self._options.memory_budget == "auto" else "")
             )
 
     def _observer(self, index: int) -> Observer | None:
@@ -194,14 +202,15 @@ class MemoryBudget:
         return index < self.choice.recomputed
 
     def _current_needs(self) -> tuple[int, ...]:
-        """Counts that change when memory does. All but the first two are known before it is allocated."""
+        """Counts that change when memory does. All but the first three are known before it is allocated."""
         optimizers = self._state.optimizers
         return (
-            len(self._grads.fp32_sums()),
+            self._gradient_bytes(),
+            sum(unit.borrows for unit in self._state.units),
             sum(len(optimizer.state) for optimizer in optimizers),
             sum(len(group["params"]) for optimizer in optimizers for group in optimizer.param_groups),
             sum(param.sharded.requires_grad for param in self._state.params),
-            sum(flat.is_low_precision for flat in self._state.flats),
+            sum(flat.is_autocast_only for flat in self._state.flats),
         )
 
     def _optimizer_state(self) -> list[Any]:

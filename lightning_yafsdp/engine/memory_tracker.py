@@ -1,9 +1,11 @@
 """Measure the memory that tensors take, and predict what they would take in another plan."""
 
+import os
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,20 @@ from torch.optim import Optimizer
 
 from lightning_yafsdp._torch_compat import TorchDispatchMode, in_backward, tree_leaves
 from lightning_yafsdp.tensor import ShardedTensor
+
+# The share of a device's memory that `memory_budget="auto"` plans with. On a GPU the rest is for the allocator's
+# fragmentation and for communicators that connect later. On the CPU it is for Python, the libraries and the data.
+GPU_SHARE, CPU_SHARE = 0.92, 0.7
+_CGROUP_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def usable_memory(device: torch.device, node_size: int) -> int:
+    """The bytes that this rank's tensors may take. What the driver, NCCL and other processes hold is not free."""
+    if device.type != "cpu":
+        allocator = torch.get_device_module(device)
+        return int(GPU_SHARE * (allocator.mem_get_info(device)[0] + allocator.memory_reserved(device)))
+    limits = [int(text) for path in _CGROUP_LIMITS if path.exists() and (text := path.read_text().strip()) != "max"]
+    return int(CPU_SHARE * min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits]) / node_size)
 
 
 class AllocatorTracker:

@@ -1,4 +1,4 @@
-"""All-gather in autocast's dtype the weights that only autocast reads.
+"""Weights that are all-gathered in low precision: those that only autocast reads, or all under `param_dtype`.
 
 Note [Low-precision all-gathers]
 The plan gathers the weights of torch's own Linear and Conv modules in low precision. During a call such a module keeps
@@ -6,8 +6,13 @@ its sharded fp32 parameter, and only its own forward, under autocast, is given t
 finds the sharded parameter, so it is exact, and makes us gather that flat parameter in fp32 from the next step on.
 Compiled code needs plain tensors, whose uses we cannot see. So the first compiled layer of each kind runs eagerly for
 one step, as a *probe*, and what it shows decides for all layers of that kind.
+
+None of that is needed under `param_dtype`. There the low-precision values are bound like any others, and each layer's
+floating-point inputs are cast to their dtype, as FSDP2 does.
 """
 
+import copy
+import operator
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -18,11 +23,30 @@ from torch import nn
 from lightning_yafsdp.engine.remote_ops import UseFullPrecision
 from lightning_yafsdp.engine.scheduler import Scheduler
 from lightning_yafsdp.engine.state import FlatParam, ParamState, ShardedModelState
+from lightning_yafsdp.plan.layout import CAST_DTYPES
 from lightning_yafsdp.tensor import ShardedTensor
 
 
+def cast_inputs(value: Any, dtype: torch.dtype) -> Any:
+    """Cast the floating-point tensors in a layer's arguments. A container without any stays the same object."""
+    if isinstance(value, torch.Tensor):
+        return value.to(dtype) if value.dtype in CAST_DTYPES else value
+    if not isinstance(value, tuple | list | dict):
+        return value
+    old = list(value.values() if isinstance(value, dict) else value)
+    new = [cast_inputs(item, dtype) for item in old]
+    if all(map(operator.is_, old, new)):
+        return value
+    if isinstance(value, dict):
+        result = copy.copy(value)
+        for key, item in zip(value, new, strict=True):
+            result[key] = item
+        return result
+    return type(value)(*new) if hasattr(value, "_fields") else type(value)(new)
+
+
 class LowPrecisionGathers:
-    """Exists in the runs that gather any weight in low precision."""
+    """Exists in the runs that gather any weight in autocast's dtype."""
 
     def __init__(self, state: ShardedModelState, scheduler: Scheduler, device: torch.device) -> None:
         self._state, self._scheduler, self._device_type = state, scheduler, device.type
@@ -45,7 +69,7 @@ class LowPrecisionGathers:
         self, layer: nn.Module, layer_kind: Hashable, params: list[ParamState], *, is_compiled: bool
     ) -> AbstractContextManager[None] | None:
         """Note a call of a layer. If it must run as a probe, return the context manager to enclose it with."""
-        params = [param for param in params if param.flat.is_low_precision]
+        params = [param for param in params if param.flat.is_autocast_only]
         under_autocast = bool(params) and self.applies(params[0].flat)
         for param in params:
             param.flat.called_under_autocast = under_autocast

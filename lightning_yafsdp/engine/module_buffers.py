@@ -1,11 +1,16 @@
-"""Module buffers, such as running statistics, are not sharded. Rank 0's are broadcast whenever DDP would do so."""
+"""Module buffers, such as running statistics, are not sharded. Rank 0's are broadcast whenever DDP would do so.
+
+Most buffers are constant, as the frequencies of a rotary embedding are. The broadcast is left out if no rank has
+written to a buffer, or replaced one, since the last. A tensor's version misses writes through `.data`, and those of
+batch normalization. Comparing values would make the host wait for the device. So each buffer's storage is marked as
+copy-on-write, a mark that torch removes when anything asks for write access.
+"""
 
 import torch
 from torch import nn
 
-from lightning_yafsdp._torch_compat import buffer_table, ignored_by_ddp
+from lightning_yafsdp._torch_compat import buffer_table, ignored_by_ddp, is_unwritten, watch_for_writes
 from lightning_yafsdp.comm.context import CommContext
-from lightning_yafsdp.engine.scheduler import Scheduler
 from lightning_yafsdp.tensor import ShardedTensor
 
 _ALIGNMENT = 16  # bytes
@@ -14,23 +19,32 @@ _ALIGNMENT = 16  # bytes
 class ModuleBuffers:
     """Broadcasts all buffers of a module in one collective."""
 
-    def __init__(self, root: nn.Module, scheduler: Scheduler, comm: CommContext) -> None:
-        self._scheduler, self._comm = scheduler, comm
+    def __init__(self, root: nn.Module, comm: CommContext) -> None:
+        self._comm = comm
         self._ignored = ignored_by_ddp(root)
         self._tables = [(f"{name}." if name else "", buffer_table(module)) for name, module in root.named_modules()]
         self._staging = comm.allocate(0, torch.uint8)
+        self._last_broadcast: list[tuple[torch.Tensor, torch.UntypedStorage]] = []
 
     def current(self) -> list[torch.Tensor]:
         named = ((prefix + key, buffer) for prefix, table in self._tables if table for key, buffer in table.items())
         return list(dict.fromkeys(buffer for name, buffer in named if buffer is not None and name not in self._ignored))
 
+    def status(self) -> tuple[str, bool]:
+        """Return a description that must be the same on all ranks, and whether this rank needs a broadcast."""
+        buffers = self._dense()
+        is_constant = len(buffers) == len(self._last_broadcast) and all(
+            buffer is old and buffer.untyped_storage() is storage and is_unwritten(buffer)
+            for buffer, (old, storage) in zip(buffers, self._last_broadcast, strict=True)
+        )
+        return f"{len(buffers)} module buffers of {sum(_sizes(buffers))} bytes", not is_constant
+
     def broadcast(self) -> None:
-        dense = [buffer for buffer in self.current() if buffer.layout == torch.strided and buffer.numel()]
-        buffers = [buffer for buffer in dense if not isinstance(buffer, ShardedTensor)]
-        if not buffers or self._comm.mesh.world_size == 1:
+        """All ranks must call this, right after a barrier at which they have compared their `status`."""
+        buffers, self._last_broadcast = self._dense(), []
+        if not buffers:
             return
-        sizes = [-(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT for buffer in buffers]
-        self._scheduler.barrier(f"broadcasting {len(buffers)} module buffers of {sum(sizes)} bytes")
+        sizes = _sizes(buffers)
         if self._staging.numel() != sum(sizes):
             self._staging = self._comm.allocate(sum(sizes), torch.uint8)
         parts = zip(self._staging.split(sizes), buffers, strict=True)
@@ -42,12 +56,22 @@ class ModuleBuffers:
             self._comm.broadcast(self._staging, "rank 0's module buffers")
             for part, buffer in zip(staged, buffers, strict=True) if self._comm.rank > 0 else ():
                 buffer.data.copy_(part)
+        if all(map(watch_for_writes, buffers)):
+            self._last_broadcast = [(buffer, buffer.untyped_storage()) for buffer in buffers]
+
+    def _dense(self) -> list[torch.Tensor]:
+        dense = (buffer for buffer in self.current() if buffer.layout == torch.strided and buffer.numel())
+        return [buffer for buffer in dense if not isinstance(buffer, ShardedTensor)]
 
 
-def track(root: nn.Module, scheduler: Scheduler, comm: CommContext) -> ModuleBuffers | None:
+def _sizes(buffers: list[torch.Tensor]) -> list[int]:
+    return [-(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT for buffer in buffers]
+
+
+def track(root: nn.Module, comm: CommContext) -> ModuleBuffers | None:
     """Return None if the module has no buffers. As under DDP, buffers that appear later are then not broadcast."""
-    buffers = ModuleBuffers(root, scheduler, comm)
-    return buffers if buffers.current() else None
+    buffers = ModuleBuffers(root, comm)
+    return buffers if buffers.current() and comm.mesh.world_size > 1 else None
 
 
 def unshard(root: nn.Module) -> None:

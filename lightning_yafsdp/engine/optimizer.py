@@ -7,6 +7,7 @@ optimizer of a known kind a faster way for the duration of one step.
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -50,6 +51,11 @@ class OptimizerHooks:
         self._handles: list[torch.utils.hooks.RemovableHandle] = []
         self._caller_before: Caller | None = None  # It is set only while the optimizer may write to the shards.
         self._adapter: OptimizerAdapter | None = None
+        self._agreed_for: Optimizer | None = None  # The ranks have passed the barrier of its next update already.
+        # The next step's first all-gathers start right after the update that was the last to change a weight before.
+        self._last_update: tuple[Optimizer, int] | None = None
+        self._prefetches_after: Optimizer | None = None
+        self._prefetched: tuple[int, ...] = ()
 
     def register(self, optimizer: Optimizer) -> None:
         """Shard the optimizer's state and hook its step, unless that is done already. All ranks must call this."""
@@ -64,6 +70,23 @@ class OptimizerHooks:
                 optimizer.register_step_pre_hook(self._pre_step),
                 compat.run_first_after_step(optimizer, self._post_step),
             ]
+
+    def begin_training_step(self) -> None:
+        if self._last_update is not None:
+            (optimizer, changes), self._last_update = self._last_update, None
+            self._prefetches_after = optimizer if changes == self._count_changes() else None
+
+    @contextmanager
+    def clipping(self, optimizer: Optimizer) -> Iterator[None]:
+        """Enclose the last thing that a closure does, if that is the same code on all ranks, as the Trainer's own
+        clipping is. It then shares the update's negotiation."""
+        if adapter_for(optimizer) is None or not any(optimizer is known for known in self._state.optimizers):
+            yield
+            return
+        self._agree_on_update(optimizer, self._params_of(optimizer), may_prefetch=True)
+        with self._scheduler.in_lockstep():
+            yield
+        self._agreed_for = optimizer
 
     def _pre_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Lightning runs forward and backward inside the step, as its closure. The update begins after that."""
@@ -86,11 +109,11 @@ class OptimizerHooks:
     def _begin_update(self, optimizer: Optimizer, adapter: "type[OptimizerAdapter] | None") -> None:
         if self._caller_before is not None:  # A subclass's step calls its base's.
             return
-        self._backward.track_backward_pass()
-        tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
-        params = list(filter(None, map(self._state.by_tensor.get, tensors)))
-        self._check_gradients(params)
-        self._barrier_and_compare(optimizer, params)
+        params = self._params_of(optimizer)
+        agreed_for, self._agreed_for = self._agreed_for, None
+        if agreed_for is not optimizer:
+            # Without an adapter, a rank may need the others until its update ends, so they must not go ahead.
+            self._agree_on_update(optimizer, params, may_prefetch=adapter is not None)
         self._weights.write_back_escaped()
         self._grads.all_reduce_pending()
         self._grads.note_optimizer_step(params)
@@ -98,7 +121,7 @@ class OptimizerHooks:
         self.is_updating = True
         self._on_begin()
         if adapter is not None:  # Its writes bypass ShardedTensor, which would otherwise do what follows.
-            updated = [tensor for tensor in tensors if tensor.grad is not None]
+            updated = [t for group in optimizer.param_groups for t in group["params"] if t.grad is not None]
             self._adapter = adapter(optimizer)
             if not optimizer.defaults.get("fused"):  # torch's fused kernels count no version.
                 torch.autograd.graph.increment_version(updated)
@@ -108,11 +131,12 @@ class OptimizerHooks:
         self._caller_before, communicator.caller = communicator.caller, Caller.UPDATE
         communicator.optimizer_name = type(optimizer).__name__
 
-    def _post_step(self, *_: Any) -> None:
-        self._end_update()
+    def _post_step(self, optimizer: Optimizer, *_: Any) -> None:
+        self._end_update(prefetched=self._prefetched)
         self._state.progress.optimizer_steps += 1
+        self._last_update = optimizer, self._count_changes()
 
-    def _end_update(self) -> None:
+    def _end_update(self, prefetched: tuple[int, ...] = ()) -> None:
         if self._adapter is not None:
             self._adapter.restore()
         self.is_updating = False
@@ -125,17 +149,27 @@ class OptimizerHooks:
             self._state.claims.are_in_shards = True
             numbers.clear()
         self._state.context.mark_written()
+        if prefetched:
+            self._scheduler.prefetch(prefetched)
         self._on_end()
 
     def clean_up_step(self) -> None:
         """Call this after a step in any case. If the step has raised, its post-hook has not run."""
         self._state.progress.is_torn |= self._caller_before is not None
+        self._agreed_for = None
         self._end_update()
 
     def close(self) -> None:
         self.clean_up_step()
         for handle in self._handles:
             handle.remove()
+
+    def _params_of(self, optimizer: Optimizer) -> list[ParamState]:
+        tensors = (tensor for group in optimizer.param_groups for tensor in group["params"])
+        return list(filter(None, map(self._state.by_tensor.get, tensors)))
+
+    def _count_changes(self) -> int:
+        return sum(flat.changes for flat in self._state.flats)
 
     def _check_gradients(self, params: list[ParamState]) -> None:
         """See Note [Values that differ between ranks]. Gradients that backward has assigned have no provenance."""
@@ -149,8 +183,17 @@ class OptimizerHooks:
             if grad is not None:
                 self._state.claims.add_gradient(param.name, grad)
 
-    def _barrier_and_compare(self, optimizer: Optimizer, params: list[ParamState]) -> None:
-        """The maximum of -x is minus the minimum of x, so two maxima show whether all ranks have the same digest."""
+    def _agree_on_update(self, optimizer: Optimizer, params: list[ParamState], *, may_prefetch: bool) -> None:
+        """Wait for all ranks, and compare what they are about to do.
+
+        The maximum of -x is minus the minimum of x, so two maxima show whether all ranks have the same digest.
+        """
+        self._backward.track_backward_pass()
+        self._check_gradients(params)
+        self._scheduler.end_pass()
+        prefetched: tuple[int, ...] = ()
+        if may_prefetch and self._prefetches_after is optimizer:
+            prefetched = self._scheduler.first_all_gathers({p.flat for p in params if p.sharded.grad is not None})
         groups = (group for group in optimizer.param_groups if any(map(self._state.by_tensor.get, group["params"])))
         settings = hash(tuple(_numbers_in(value for group in groups for value in group.values())))
 
@@ -158,7 +201,8 @@ class OptimizerHooks:
             passes = self._grads.accumulation_digest(params)
             return passes, -passes, settings, -settings
 
-        maxima = self._scheduler.barrier("stepping the optimizer", maxima=digests_and_negations).maxima
+        agreed = self._scheduler.barrier("stepping the optimizer", prefetched, maxima=digests_and_negations)
+        maxima, self._prefetched = agreed.maxima, agreed.winner.payload
         if maxima[2] != -maxima[3]:
             raise RuntimeError(
                 f"The learning rate, or another setting of {type(optimizer).__name__}, differs between ranks. Rank "

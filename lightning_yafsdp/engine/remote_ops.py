@@ -44,7 +44,14 @@ class UseFullPrecision:
     flats: list[int]
 
 
-RemoteOp = GatherTensor | ReduceTensors | UseFullPrecision
+@dataclass(frozen=True, slots=True)
+class WidenGradients:
+    """Keep this flat parameter's gradients in fp32 from now on. See Note [16-bit gradient buffers]."""
+
+    flat: int
+
+
+RemoteOp = GatherTensor | ReduceTensors | UseFullPrecision | WidenGradients
 
 
 class RemoteOps:
@@ -62,6 +69,8 @@ class RemoteOps:
             case UseFullPrecision(flats):
                 for index in flats:
                     self._weights.use_full_precision(self._state.flats[index])
+            case WidenGradients(index):
+                self._grads.widen(self._state.flats[index])
         return None
 
     def gather(self, local: torch.Tensor, like: LocalShard) -> torch.Tensor:

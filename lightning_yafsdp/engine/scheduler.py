@@ -1,7 +1,12 @@
-"""Decides when units are all-gathered and reduce-scattered. See Note [Schedules] and Note [Negotiation]."""
+"""Decides when units are all-gathered and reduce-scattered. See Note [Schedules] and Note [Negotiation].
+
+A steady training step takes four negotiations: at its start, at the start and at the end of backward, and before the
+optimizer's update. The first also settles the forward pass's schedule, and the last the next step's first all-gathers.
+"""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from enum import Enum, auto
 from itertools import islice
 from typing import Any, NamedTuple
@@ -15,12 +20,14 @@ from lightning_yafsdp.engine.remote_ops import RemoteOp, RemoteOps
 from lightning_yafsdp.engine.state import FlatParam, ParamState, ShardedModelState, Unit
 from lightning_yafsdp.engine.weight_buffers import WeightBuffers
 from lightning_yafsdp.plan.prefetch import (
+    LOOKAHEAD,
     REDUCE_SCATTER,
     RENDEZVOUS,
     UNSHARD,
     ExecutionOrder,
     Op,
     Schedule,
+    UnitStatus,
     make_schedule,
 )
 from lightning_yafsdp.tensor.provenance import Fingerprint
@@ -63,6 +70,10 @@ class Scheduler:
         self._schedule_all_reduces = True
         self._first_op: Op | None = None  # of the last training step
         self._awaits_first_op = False
+        # The last step came to the same first op as the one before it, and needed no negotiation on the way there.
+        self._starts_alike = False
+        self._negotiations_at_start = 0
+        self._is_in_lockstep = False
         self._started_by_peer: Counter[UserCall] = Counter()  # sends and receives whose other side has not waited
 
     # What the other parts ask for
@@ -74,7 +85,7 @@ class Scheduler:
                 self._unshard_root(phase)
         elif not (unit.is_gathered and self._order.has_seen(phase, (UNSHARD, unit.index))):
             if self._awaits_first_op:
-                self._first_op, self._awaits_first_op = (UNSHARD, unit.index), False
+                self._note_first_op((UNSHARD, unit.index))
             self._run_op_of_pass((UNSHARD, unit.index), phase, lambda: unit.is_gathered)
         self._weights.wait_for_all_gather(unit)
 
@@ -116,6 +127,9 @@ class Scheduler:
         """Serve the other ranks until this request wins. Serving may change `maxima`, so it is called each time."""
         self.end_pass()
         request = Request(kind, 0, label, self._comm.rank, payload)
+        if self._is_in_lockstep:
+            own = NegotiationState(request, request, maxima=maxima())
+            return Outcome(own, self._execute(own))
         if kind == RequestKind.BARRIER and self._state.claims.are_pending:
             claims = self._state.claims.intervals()
         while True:
@@ -145,15 +159,51 @@ class Scheduler:
             if agreed.winner.kind == RequestKind.RENDEZVOUS and call in released:
                 return
 
-    def begin_training_step(self) -> None:
-        self._awaits_first_op = True
+    @contextmanager
+    def in_lockstep(self) -> Iterator[None]:
+        """Right after a barrier, enclose code that makes the same requests on all ranks. Those need no negotiation."""
+        self._is_in_lockstep = True
+        try:
+            yield
+        finally:
+            self._is_in_lockstep = False
 
-    def end_training_batch(self, *, more_to_come: bool) -> None:
-        """Start the next step's first all-gathers, which then overlap with loading its batch."""
+    def agree_on_step(self, label: str, flags: tuple[bool, ...]) -> tuple[tuple[int, ...], Schedule]:
+        """Wait for all ranks at the start of a training step. Return which of the flags are set on any rank, and the
+        schedule to pass to `begin_training_step`."""
         self.end_pass()
-        prefetched = self._first_all_gathers() if more_to_come else ()
-        for index in self.barrier("ending a training batch", prefetched).winner.payload:
-            self._weights.all_gather(self._state.flats[index])
+        root = (UNSHARD, self._state.root.index), self._weights.status_of(self._state.root.index).missing
+        forward = self._order.recorded(Phase.FORWARD, self._first_op) if self._starts_alike and self._first_op else []
+        schedule = [root, *make_schedule(forward, self._weights.status_of)]
+        agreed = self.barrier(label, schedule, maxima=lambda: (not forward, *flags))
+        # A rank that negotiates before its first layer would first have to issue the whole schedule, for nothing.
+        return agreed.maxima[1:], agreed.winner.payload[: 1 if agreed.maxima[0] else None]
+
+    def begin_training_step(self, schedule: Schedule) -> None:
+        """Start the root unit's all-gather, which is the schedule's first entry. All ranks must call this."""
+        self._adopt(schedule)
+        self._issue_until(min(1, len(schedule)))
+        self._awaits_first_op, self._starts_alike, self._negotiations_at_start = True, False, self.negotiations
+
+    def first_all_gathers(self, stale: Collection[FlatParam] = ()) -> tuple[int, ...]:
+        """The flat parameters that the root unit and a step's first units lack, once those in `stale` have changed."""
+
+        def status_of(index: int) -> UnitStatus:
+            missing = (flat.index for flat in self._state.units[index].flats if flat in stale or not flat.is_gathered)
+            return self._weights.status_of(index)._replace(missing=tuple(missing))
+
+        missing = status_of(self._state.root.index).missing
+        if self._first_op is None or self._order.current:
+            return missing
+        unshards = (op for op in self._order.recorded(Phase.FORWARD, self._first_op) if op[0] == UNSHARD)
+        first_ops = list(islice(unshards, LOOKAHEAD + 1))  # the first, and those it may prefetch
+        _, all_gathers = make_schedule(first_ops, status_of)[0]
+        return missing + all_gathers
+
+    def prefetch(self, flats: tuple[int, ...]) -> None:
+        """Start all-gathers that the ranks have agreed on, in their latest negotiation."""
+        self._adopt([((UNSHARD, self._state.root.index), flats)])
+        self._finish_schedule()
 
     def end_pass(self) -> None:
         self._finish_schedule()
@@ -174,6 +224,10 @@ class Scheduler:
         if is_done() and (op in self._positions or mispredicted):
             return
         self._replan(op, phase, is_done, mispredicted=mispredicted)
+
+    def _note_first_op(self, op: Op) -> None:
+        self._starts_alike = self._first_op in (None, op) and self.negotiations == self._negotiations_at_start
+        self._first_op, self._awaits_first_op = op, False
 
     def _issue_through(self, op: Op) -> bool:
         """Issue the collectives up to this op's own. Return False, and issue none, if the op is not still to come."""
@@ -238,18 +292,8 @@ class Scheduler:
         op: Op = UNSHARD, root.index
         while not root.is_gathered:
             self.end_pass()
-            self._propose(op, [(op, self._first_all_gathers())], phase)
+            self._propose(op, [(op, self.first_all_gathers())], phase)
             self._finish_schedule()
-
-    def _first_all_gathers(self) -> tuple[int, ...]:
-        """The flat parameters that are still to be gathered for the root unit, and for a step's first units."""
-        missing = self._weights.status_of(self._state.root.index).missing
-        if self._first_op is None or self._order.current:
-            return missing
-        unshards = (op for op in self._order.recorded(Phase.FORWARD, self._first_op) if op[0] == UNSHARD)
-        first_ops = list(islice(unshards, 3))  # the first, and those it may prefetch
-        _, all_gathers = make_schedule(first_ops, self._weights.status_of)[0]
-        return missing + all_gathers
 
     def _default_order(self, op: Op, phase: Phase) -> Iterator[Op]:
         """The ops that follow this one if the model calls each layer once, in the order of their definition."""
@@ -258,7 +302,7 @@ class Scheduler:
             yield from ((UNSHARD, index) for index in range(start + 1, len(self._state.units)))
             return
         for index in range(start, 0, -1):
-            if index != start:
+            if index != start and not self._state.units[index].plan.is_lookup:
                 yield UNSHARD, index
             if phase is Phase.BACKWARD:
                 yield from ((REDUCE_SCATTER, flat.index) for flat in self._state.units[index].flats)
@@ -290,7 +334,9 @@ class Scheduler:
         own = NegotiationState(request, request, self._grads.used_mask, maxima, self.own_os_signals, **extra)
         agreed = self._comm.negotiate(own)
         self.negotiations += 1
-        self.agreed_os_signals = agreed.signals
+        # In any other negotiation, a rank that only serves may already be a step ahead of those that would then stop.
+        if agreed.winner.kind in (RequestKind.STEP_END, RequestKind.LOOP_END, RequestKind.BARRIER):
+            self.agreed_os_signals = agreed.signals
         if agreed.arrivals and _user_calls_go_first(agreed):
             agreed = agreed._replace(winner=Request(RequestKind.RENDEZVOUS, 0, ""))
         return Outcome(agreed, self._execute(agreed))

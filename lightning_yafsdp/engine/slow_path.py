@@ -44,6 +44,7 @@ class RunCommunicator(ShardCommunicator):
         self._state, self._weights, self._scheduler, self._backward = state, weights, scheduler, backward
         self._remote_ops, self._comm, self._warnings = scheduler.remote_ops, comm, warnings
         self._last_write: tuple[int, CodeType | None] | None = None
+        self._last_reduction: tuple[int, tuple[CodeType | None, int]] | None = None
         self._first_written, self._written_digest = "", 0  # the first write under the last barrier, and all since
         self._stale_bindings: dict[ParamState, torch.Tensor] = {}  # of parameters that are written while they are bound
         self._user_collectives = user_collectives
@@ -61,21 +62,39 @@ class RunCommunicator(ShardCommunicator):
 
     # Reads
 
-    def gather(self, shard: LocalShard, *, optional: bool, reader: str) -> torch.Tensor | None:
+    def read_in_buffer(
+        self, shard: LocalShard, dtype: torch.dtype, *, reader: str, is_cast: bool
+    ) -> torch.Tensor | None:
+        """The model's reads recur in every step, so where they can they join its pass, and are prefetched with it."""
+        param = self._state.by_name[shard.origin]
+        flat, unit = param.flat, param.flat.unit
+        if dtype != flat.gather_dtype or (flat.is_autocast_only and (param.active_calls or not is_cast)):
+            return None
         self._begin_read([shard])
-        phase = current_phase()
-        in_model = phase is not Phase.FORWARD or self.caller is Caller.MODEL
+        if not (unit.is_root or unit.is_gathered or self._weights.are_idle()):
+            return None
+        self._scheduler.unshard(unit, current_phase())
+        values = self._weights.view_of(param).tensor.flatten()
+        if not unit.plan.is_stacked:
+            return values
+        self._warnings.warn_once(messages.OUTSIDE_CALL, shard.origin, reader=reader)
+        return values.clone()  # The op may read other layers too, which need this buffer.
+
+    def view_for_cast(self, shard: LocalShard) -> torch.Tensor | None:
+        param = self._state.by_name[shard.origin]
+        view = None if param.flat.unit.plan.is_stacked else self._weights.view_for_cast(param)
+        return None if view is None else view.tensor
+
+    def gather(self, shard: LocalShard, *, optional: bool, reader: str) -> torch.Tensor | None:
+        in_model = current_phase() is not Phase.FORWARD or self.caller is Caller.MODEL
+        if in_model and shard.is_parameter:
+            values = self.read_in_buffer(shard, shard.tensor.dtype, reader=reader, is_cast=False)
+            if values is not None:
+                return values.clone()
+        self._begin_read([shard])
         address = self._remote_ops.address_of(shard)
         param = self._state.params[address.param] if address and shard.is_parameter else None
         self._warn(shard, param, in_model, reader)
-
-        # The model's reads recur in every step, so where they can they join its pass, and are prefetched with it.
-        if param and in_model and not param.flat.is_low_precision:
-            unit = param.flat.unit
-            if unit.is_root or unit.is_gathered or self._weights.are_idle():
-                self._scheduler.unshard(unit, phase)
-                return self._weights.view_of(param).tensor.flatten().clone()
-
         if address is not None:
             full = self._scheduler.run_remote(f"reading {self._remote_ops.describe(address)}", GatherTensor(address))
         else:
@@ -93,7 +112,9 @@ class RunCommunicator(ShardCommunicator):
         digest = zlib.crc32(repr((reduction, addresses, [shard.origin for shard in shards])).encode())
         label = f"taking the {reduction.kind} of {first} ({len(shards)} in all, {digest:08x})"
         if all(addresses):
-            return self._scheduler.run_remote(label, ReduceTensors(list(filter(None, addresses)), reduction))
+            result = self._scheduler.run_remote(label, ReduceTensors(list(filter(None, addresses)), reduction))
+            self._last_reduction = self._scheduler.negotiations, _calling_line()
+            return result
         tensors = [shard.tensor for shard in shards]
         return self._on_all_ranks(label, shards, optional, lambda: self._remote_ops.reduce(tensors, reduction))
 
@@ -135,9 +156,9 @@ class RunCommunicator(ShardCommunicator):
                 self._state.differences.warn_once(UNSYNCHRONIZED_READ, shard.origin)
 
     def _warn(self, shard: LocalShard, param: ParamState | None, in_model: bool, reader: str) -> None:
-        if param is not None and (self._note_full_precision_use(param) or (in_model and param.flat.unit.is_root)):
+        if param is not None and self._note_full_precision_use(param, is_read_by_model=in_model):
             return
-        if param is not None and param.active_calls and param.flat.is_low_precision:
+        if param is not None and param.active_calls and param.flat.is_autocast_only:
             message = messages.OUTSIDE_AUTOCAST
         elif self.caller is Caller.UPDATE:
             message = messages.OPTIMIZER_GATHERS
@@ -145,11 +166,13 @@ class RunCommunicator(ShardCommunicator):
             message = messages.OUTSIDE_CALL if param and in_model else messages.READ_IN_FULL
         self._warnings.warn_once(message, shard.origin, reader=reader, optimizer=self.optimizer_name)
 
-    def _note_full_precision_use(self, param: ParamState) -> bool:
+    def _note_full_precision_use(self, param: ParamState, *, is_read_by_model: bool = False) -> bool:
         """Return whether this use makes the flat parameter switch to fp32. See Note [Low-precision all-gathers]."""
-        switches = bool(param.active_calls) and param.flat.is_low_precision and param.flat.called_under_autocast
-        if switches:
-            self._state.needs_full_precision.add(param.flat)
+        flat = param.flat
+        in_call = bool(param.active_calls) and flat.called_under_autocast
+        # The second case is a head that a loss reads in fp32.
+        if switches := flat.is_autocast_only and (in_call or (is_read_by_model and not flat.unit.plan.is_stacked)):
+            self._state.needs_full_precision.add(flat)
         return switches
 
     # Writes
@@ -196,14 +219,18 @@ class RunCommunicator(ShardCommunicator):
 
         A loop over all parameters would take a barrier for each. So once a run has shown that no rank reads alone,
         consecutive writes from one function share a barrier. If a rank then does read in between, all ranks raise.
+        A norm that all ranks have just taken in the same line, as `clip_grad_norm_` does, counts as such a barrier.
         """
         name = self._remote_ops.describe(first)
         self._backward.track_backward_pass(name)
         progress = self._state.progress
         may_share = not self._scheduler.has_served_one_rank and progress.optimizer_steps >= 2
-        if waits := (self._scheduler.negotiations, writer := _calling_line()[0]) != self._last_write or not may_share:
+        count, line = self._scheduler.negotiations, _calling_line()
+        shares = may_share and (count, line[0]) == self._last_write
+        if waits := not shares and not (may_share and (count, line) == self._last_reduction):
             self._scheduler.barrier(f"writing to {name}")
-            self._last_write = self._scheduler.negotiations, writer
+        if not shares:
+            self._last_write = self._scheduler.negotiations, line[0]
             self._first_written, self._written_digest = name, 0
         self._written_digest = zlib.crc32(name.encode(), self._written_digest)
         self._state.claims.add("skip", self._first_written, Provenance(self._written_digest))

@@ -7,7 +7,7 @@ weights. It stays gathered until the optimizer changes it.
 """
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -58,16 +58,14 @@ class FlatParam:
     unit: "Unit"
     shard: torch.Tensor
     gather_dtype: torch.dtype  # It is the plan's, until the model turns out to read these weights in full precision.
+    grad_dtype: torch.dtype  # It is the plan's, until a gradient arrives that this dtype cannot hold exactly.
+    is_autocast_only: bool  # See Note [Low-precision all-gathers].
     params: list[ParamState] = field(default_factory=list)
     called_under_autocast: bool = False  # in its layer's latest call
     # Only WeightBuffers writes these three.
     changes: int = 0  # how often its shard has been changed
     is_gathered: bool = False  # Its current values are in its unit's buffer, or their all-gather has been issued.
     all_gather_job: Job | None = None  # A stream must wait for this before it reads those values.
-
-    @property
-    def is_low_precision(self) -> bool:
-        return self.gather_dtype != self.plan.dtype
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -77,10 +75,15 @@ class Unit:
     index: int
     plan: UnitPlan
     flats: list[FlatParam] = field(default_factory=list)
+    borrows: bool  # It is the plan's, unless this rank has needed the unit while the gradient buffers were in use.
 
     @property
     def name(self) -> str:
         return self.plan.name
+
+    def current_plan(self) -> UnitPlan:
+        flats = (replace(f.plan, gather_dtype=f.gather_dtype, grad_dtype=f.grad_dtype) for f in self.flats)
+        return replace(self.plan, flats=tuple(flats), borrows=self.borrows)
 
     @property
     def is_root(self) -> bool:
@@ -117,6 +120,10 @@ class ShardedModelState:
         self.has_unsynchronized_grads = False
         self.running_layers: list[Any] = []  # the `LayerRunner` of each call that is under way, the innermost last
 
+    def current_plan(self) -> Plan:
+        """The plan with the dtypes and buffers that are in use now."""
+        return replace(self.plan, units=tuple(unit.current_plan() for unit in self.units))
+
     def mark_gradients(self, params: list[ParamState], *, synchronized: bool) -> None:
         """After a backward pass, note whether DDP would have averaged the gradients. That covers earlier passes too."""
         if synchronized and not self.has_unsynchronized_grads:
@@ -142,11 +149,18 @@ def shard_module(module: nn.Module, plan: Plan, context: ShardContext, comm: Com
     units: list[Unit] = []
     flat_count = param_count = 0
     for unit_plan in plan.units:
-        unit = Unit(index=len(units), plan=unit_plan)
+        unit = Unit(index=len(units), plan=unit_plan, borrows=unit_plan.borrows)
         units.append(unit)
         for layout in unit_plan.flats:
-            shard = _initial_shard(layout, tensors, comm)
-            flat = FlatParam(index=flat_count, plan=layout, unit=unit, shard=shard, gather_dtype=layout.gather_dtype)
+            flat = FlatParam(
+                index=flat_count,
+                plan=layout,
+                unit=unit,
+                shard=_initial_shard(layout, tensors, comm),
+                gather_dtype=layout.gather_dtype,
+                grad_dtype=layout.grad_dtype,
+                is_autocast_only=layout.gather_dtype != layout.dtype and plan.dtypes.param is None,
+            )
             flat.params = [
                 _shard_param(tensors[slot.name], slot, flat, index, context)
                 for index, slot in enumerate(layout.slots, param_count)

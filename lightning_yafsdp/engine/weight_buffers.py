@@ -16,11 +16,15 @@ import torch
 
 from lightning_yafsdp import _torch_compat as compat
 from lightning_yafsdp.comm.context import CommContext
+from lightning_yafsdp.comm.errors import SEE_COMPATIBILITY
 from lightning_yafsdp.comm.streams import Wait
+from lightning_yafsdp.engine.grad_buffers import GradBuffers
 from lightning_yafsdp.engine.slow_path_warnings import BUFFER_BUSY, VIEW_KEPT, SlowPathWarnings
 from lightning_yafsdp.engine.state import FlatParam, ParamState, ShardedModelState, Unit
 from lightning_yafsdp.engine.unsharded_param import UnshardedParam
 from lightning_yafsdp.plan.prefetch import UnitStatus
+
+_BORROWED = 2  # Among the shared buffers, the one that lies in the gradients' memory. See Note [Embeddings and heads].
 
 
 class ParamView:
@@ -82,18 +86,22 @@ class _Buffer:
     owner: Unit | None = None
     full_flats: dict[FlatParam, torch.Tensor] = field(default_factory=dict)
     views: dict[FlatParam, dict[ParamState, ParamView]] = field(default_factory=dict)
+    casts: dict[ParamState, ParamView] = field(default_factory=dict)  # See `WeightBuffers.view_for_cast`.
 
 
 class WeightBuffers:
     """Two buffers that units take in turn, and one more for each unit that is not resharded after forward."""
 
-    def __init__(self, state: ShardedModelState, comm: CommContext, warnings: SlowPathWarnings, *, kept: int) -> None:
-        self._state, self._comm, self._warnings = state, comm, warnings
+    def __init__(
+        self, state: ShardedModelState, grads: GradBuffers, comm: CommContext, warnings: SlowPathWarnings, *, kept: int
+    ) -> None:
+        self._state, self._grads, self._comm, self._warnings = state, grads, comm, warnings
         self._kept = kept
-        self._shared = [self._empty_buffer(), self._empty_buffer()]
+        self._shared = [self._empty_buffer() for _ in (0, 1, _BORROWED)]
         self._buffer_of: dict[Unit, _Buffer] = {}
         self.escaped: dict[Unit, set[ParamState]] = {}  # the parameters that the model views between their calls
         self._evicted_in_call: set[ParamState] = set()
+        self._casts_may_view = True
         self._assign_buffers()
 
     # A steady step
@@ -102,9 +110,8 @@ class WeightBuffers:
         """Start the all-gather, which reshards the unit that had the buffer before. All ranks must call this."""
         unit, comm = flat.unit, self._comm
         buffer = self._buffer_of[unit]
-        if buffer.owner is not unit:
-            self._evict(buffer)
-            buffer.owner = unit
+        if buffer.owner is not unit or (buffer.casts and _has_cast_in_use(buffer) and unit not in self.escaped):
+            buffer = self._claim_buffer(unit)
         work = partial(comm.collectives.all_gather, self._full_flat(buffer, flat), flat.shard)
         flat.is_gathered = True
         flat.all_gather_job = comm.streams.submit("all-gather", unit.name, work, reason=Wait.WEIGHT_BUFFER_FREE)
@@ -122,6 +129,8 @@ class WeightBuffers:
         buffer, flat = self._buffer_of[param.flat.unit], param.flat
         if flat not in buffer.views:
             self._make_views(buffer, flat)
+        if buffer.casts:
+            _check_casts(buffer)
         return buffer.views[flat][param]
 
     def mark_stale(self, flat: FlatParam) -> None:
@@ -134,6 +143,18 @@ class WeightBuffers:
         missing = tuple(flat.index for flat in unit.flats if not flat.is_gathered)
         return UnitStatus(self._buffer_of[unit], tuple(flat.index for flat in unit.flats), missing)
 
+    def _claim_buffer(self, unit: Unit) -> _Buffer:
+        size = sum(map(_bytes, unit.flats))
+        if self._buffer_of[unit] is self._shared[_BORROWED] and not self._grads.may_lend(unit, size):
+            unit.borrows = False
+            self._assign_buffers()
+        buffer = self._buffer_of[unit]
+        self._evict(buffer)
+        if buffer is self._shared[_BORROWED]:
+            buffer.memory = self._grads.lend(size, self._evict_borrower)
+        buffer.owner = unit
+        return buffer
+
     def _evict(self, buffer: _Buffer) -> None:
         """See Note [Reusing the weight buffers]."""
         if buffer.owner is not None and (param := self._param_in_use(buffer, buffer.owner)):
@@ -143,6 +164,19 @@ class WeightBuffers:
                 self._evicted_in_call.add(param)
             self._reallocate(buffer, buffer.memory.numel())
         self._reshard(buffer)
+
+    def _evict_borrower(self, let_go: bool) -> bool:
+        """Gradients need their memory back. Return whether the model still views the weights in it."""
+        buffer = self._shared[_BORROWED]
+        is_viewed = buffer.owner is not None and self._param_in_use(buffer, buffer.owner) is not None
+        for flat in buffer.owner.flats if buffer.owner else ():
+            if flat.all_gather_job is not None:
+                self._comm.wait(flat.all_gather_job, Wait.BORROWED_MEMORY_FREE)
+        self._comm.streams.join_compute_streams()
+        if let_go or is_viewed:
+            self._let_go(buffer)
+        self._reshard(buffer)
+        return is_viewed
 
     def _reshard(self, buffer: _Buffer) -> None:
         for flat in buffer.owner.flats if buffer.owner else ():
@@ -154,7 +188,7 @@ class WeightBuffers:
             for view in buffer.views.get(flat, {}).values():
                 if view.is_in_use:
                     return view.param
-        return None
+        return next((param for param, view in buffer.casts.items() if view.is_in_use), None) if buffer.casts else None
 
     def _full_flat(self, buffer: _Buffer, flat: FlatParam) -> torch.Tensor:
         if flat not in buffer.full_flats:
@@ -163,7 +197,21 @@ class WeightBuffers:
                 buffer.full_flats[flat] = buffer.memory[start : start + _bytes(flat)].view(flat.gather_dtype)
         return buffer.full_flats[flat]
 
-    # Escaped views, which outlive their layer's call
+    # Views that outlive a call
+
+    def view_for_cast(self, param: ParamState) -> ParamView | None:
+        """Return a view that can stand in for autocast's copy of a gathered weight, and that keeps its values.
+
+        Autograd holds it until backward. If its buffer is needed before that, it gets new memory. That must not recur
+        in every step, so from then on this returns None.
+        """
+        flat, buffer = param.flat, self._buffer_of[param.flat.unit]
+        if not self._casts_may_view or flat.unit in self.escaped:
+            return None
+        if param not in buffer.casts:
+            with torch.inference_mode(False):
+                buffer.casts[param] = ParamView(param, param.view_in(self._full_flat(buffer, flat)))
+        return buffer.casts[param]
 
     def check_for_escaped(self, views: list[ParamView]) -> None:
         """After a call: if the model still views a unit's weights, that unit keeps its buffer until the views go."""
@@ -189,7 +237,7 @@ class WeightBuffers:
                     views[param].write_back()
 
     def are_idle(self) -> bool:
-        """Whether an all-gather could now overwrite both shared buffers."""
+        """Whether an all-gather could now overwrite any shared buffer."""
         return not any(buffer.owner and self._param_in_use(buffer, buffer.owner) for buffer in self._shared)
 
     def _dedicate_buffer(self, unit: Unit, param: ParamState) -> None:
@@ -198,7 +246,9 @@ class WeightBuffers:
             return
         self._warnings.warn_once(VIEW_KEPT, param.name)
         if buffer.owner is unit:  # The views point at this memory, so it is the other units that move.
-            self._shared[self._shared.index(buffer)] = self._empty_buffer()
+            self._shared[index := self._shared.index(buffer)] = self._empty_buffer()
+            if index == _BORROWED:
+                self._grads.lay_out(move=True)
             for other in [other for other, used in self._buffer_of.items() if used is buffer and other is not unit]:
                 del self._buffer_of[other]
             buffer.full_flats = {flat: full for flat, full in buffer.full_flats.items() if flat.unit is unit}
@@ -214,9 +264,10 @@ class WeightBuffers:
 
     def use_full_precision(self, flat: FlatParam) -> None:
         self._state.needs_full_precision.discard(flat)
-        if flat.is_low_precision:
-            flat.gather_dtype = flat.plan.dtype
+        if flat.is_autocast_only:
+            flat.gather_dtype, flat.is_autocast_only = flat.plan.dtype, False
             self._reallocate(self._buffer_of[flat.unit], 0)
+            self._grads.widen(flat)
             self._assign_buffers()
 
     def release(self) -> None:
@@ -231,23 +282,30 @@ class WeightBuffers:
         for unit in self._state.units:
             buffer = old = self._buffer_of.get(unit)
             if unit.plan.buffer is not None and unit.index > self._kept and unit not in self.escaped:
-                buffer = self._shared[unit.plan.buffer]
+                buffer = self._shared[_BORROWED if unit.borrows else unit.plan.buffer]
             elif buffer is None or buffer in self._shared:
                 buffer = self._empty_buffer()
             if old is not None and old is not buffer and old.owner is unit:
                 self._reallocate(old, 0)
             self._buffer_of[unit] = buffer
             sizes[buffer] = max(sizes.get(buffer, 0), sum(_bytes(flat) for flat in unit.flats))
+        del sizes[self._shared[_BORROWED]]
         for buffer, size in sizes.items():
             if size > buffer.memory.numel() or (buffer in self._shared and size < buffer.memory.numel()):
                 self._reallocate(buffer, size)
 
     def _reallocate(self, buffer: _Buffer, size: int) -> None:
+        if buffer is self._shared[_BORROWED]:
+            self._grads.lay_out()  # This calls `_evict_borrower`.
+            return
         self._comm.join(Wait.MEMORY_IDLE)
         self._reshard(buffer)
-        buffer.full_flats, buffer.views = {}, {}
-        buffer.memory = self._empty_buffer().memory  # Free the old memory before the new is allocated.
+        self._let_go(buffer)  # Free the old memory before the new is allocated.
         buffer.memory = self._comm.allocate(size, torch.uint8)
+
+    def _let_go(self, buffer: _Buffer) -> None:
+        self._casts_may_view &= not _has_cast_in_use(buffer)
+        buffer.memory, buffer.full_flats, buffer.views, buffer.casts = self._empty_buffer().memory, {}, {}, {}
 
     @compat.hidden_from_selective_checkpointing
     def _make_views(self, buffer: _Buffer, flat: FlatParam) -> None:
@@ -263,6 +321,19 @@ def _bytes(flat: FlatParam) -> int:
     return flat.plan.numel * flat.gather_dtype.itemsize
 
 
+def _has_cast_in_use(buffer: _Buffer) -> bool:
+    return any(view.is_in_use for view in buffer.casts.values())
+
+
+def _check_casts(buffer: _Buffer) -> None:
+    for param, view in buffer.casts.items():
+        if compat.version(view.tensor) != view.version:
+            raise RuntimeError(
+                f"A cast of {param.name} to {view.tensor.dtype} was changed in place, and it shares memory with the "
+                f"gathered weight. Make that copy with the method `.to(dtype)`. {SEE_COMPATIBILITY}"
+            )
+
+
 def _is_in_use_after_gc(view: ParamView) -> bool:
     gc.collect()
     return view.is_in_use
@@ -272,6 +343,7 @@ def _on_own_storage(part: torch.Tensor) -> torch.Tensor:
     """Return a tensor on the same memory, with a use count and a version of its own."""
     storage = part.untyped_storage()
     if storage.device.type == "meta" or not part.numel():  # There is no memory to share.
-        return torch.empty_like(part)
+        with compat.without_dispatch_modes():  # A dry run must not count this as an allocation.
+            return torch.empty_like(part)
     start = int(part.storage_offset()) * part.element_size()
     return part.new_empty(0).set_(storage[start : start + part.nbytes], 0, part.shape, part.stride())

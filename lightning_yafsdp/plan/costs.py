@@ -1,12 +1,10 @@
 """What a plan costs one rank in memory and traffic."""
 
-from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from torch import nn
+import torch
 
-from lightning_yafsdp.plan.layers import Layer
-from lightning_yafsdp.plan.layout import Plan, UnitPlan
+from lightning_yafsdp.plan.layout import FlatPlan, Plan, UnitPlan
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -15,7 +13,7 @@ class Memory:
 
     weights: int
     gradients: int
-    buffers: int  # two for weights and two for gradients, the root unit's, and those of kept units
+    buffers: int  # two for weights and two for gradients, the root unit's, those of kept units, and staging
 
 
 def memory(plan: Plan, kept: int = 0) -> Memory:
@@ -34,13 +32,30 @@ def weight_buffers(plan: Plan) -> list[int]:
     totals = [own]
     for unit in reversed(plan.units[1:]):
         own -= unit.weight_bytes
-        shared[unit.buffer] = max(shared.get(unit.buffer, 0), unit.weight_bytes)
+        if not unit.borrows:
+            shared[unit.buffer] = max(shared.get(unit.buffer, 0), unit.weight_bytes)
         totals.append(own + sum(shared.values()))
     return totals[::-1]
 
 
 def gradient_buffers(plan: Plan) -> int:
-    return sum(max((u.gradient_bytes for u in plan.units if u.buffer == key), default=0) for key in (0, 1, None))
+    """The bytes of the two shared buffers and the root unit's, and of NCCL's staging memory for 16-bit gradients."""
+    staged = (4 * flat.numel for flat in plan.flats() if flat.trainable and flat.grad_dtype != _summed_in(flat, plan))
+    staging = min(max(staged, default=0), staging_limit(plan))
+    return shared_gradient_bytes(plan) + plan.units[0].gradient_bytes + staging
+
+
+def shared_gradient_bytes(plan: Plan) -> int:
+    """The size of the memory that holds the two gradient buffers. See Note [Embeddings and heads]."""
+    layers = [unit for unit in plan.units if not unit.borrows]
+    both = sum(max((unit.gradient_bytes for unit in layers if unit.buffer == key), default=0) for key in (0, 1))
+    return max([both, *(unit.borrowed_bytes for unit in plan.units if unit.borrows)])
+
+
+def staging_limit(plan: Plan) -> int:
+    """The most staging memory that a reduce-scatter may take: as much as a layer's 16-bit gradients."""
+    sizes = (2 * flat.numel for unit in plan.units[1:] if not unit.borrows for flat in unit.flats)
+    return max(sizes, default=0)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -56,29 +71,31 @@ class Traffic:
         return self.all_gather + self.reduce_scatter + self.all_reduce
 
 
-def traffic(plan: Plan, kept: int = 0, *, replicas: int = 1, unread: Collection[str] = ()) -> Traffic:
-    """This assumes that each unit is called once, in order. Backward doesn't all-gather those in `unread`."""
+def traffic(plan: Plan, kept: int = 0, *, replicas: int = 1) -> Traffic:
+    """This assumes that each unit is called once, in order."""
     gathered = [flat for unit in plan.units[: kept + 1] for flat in unit.flats if flat.trainable]
     resharded = plan.units[kept + 1 :]
-    owners: dict[int | None, UnitPlan] = {}
+    owners: dict[object, UnitPlan] = {}
     # The first round only brings the buffers to the state in which a steady step finds them.
     for steady in (False, True):
         forward = [(unit, True) for unit in resharded]
-        backward = [(unit, False) for unit in reversed(resharded) if unit.name not in unread]
+        backward = [(unit, False) for unit in reversed(resharded) if not unit.is_lookup]
         for unit, updated in forward + backward:
+            buffer = "borrowed" if unit.borrows else unit.buffer
             if steady:
-                gathered += [f for f in unit.flats if owners.get(unit.buffer) is not unit or (updated and f.trainable)]
-            owners[unit.buffer] = unit
+                gathered += [f for f in unit.flats if owners.get(buffer) is not unit or (updated and f.trainable)]
+            owners[buffer] = unit
+        owners.pop("borrowed", None)  # Gradients have overwritten it.
     trainable = [flat for flat in plan.flats() if flat.trainable]
     peers = plan.shard_size - 1
-    gradient_shards = sum(flat.chunk * flat.reduce_dtype.itemsize for flat in trainable)
+    summed = sum(flat.chunk * _summed_in(flat, plan).itemsize for flat in trainable)
+    exchanged = sum(flat.chunk * flat.grad_dtype.itemsize for flat in trainable)
     return Traffic(
         all_gather=peers * sum(flat.chunk * flat.gather_dtype.itemsize for flat in gathered),
-        reduce_scatter=peers * gradient_shards,
-        all_reduce=2 * (replicas - 1) * gradient_shards // replicas,
+        reduce_scatter=peers * (exchanged if plan.all_to_all else summed),
+        all_reduce=2 * (replicas - 1) * summed // replicas,
     )
 
 
-def unread_in_backward(layers: Iterable[Layer]) -> set[str]:
-    """An embedding's backward does not need its weight."""
-    return {layer.name for layer in layers if isinstance(layer.module, nn.Embedding)}
+def _summed_in(flat: FlatPlan, plan: Plan) -> torch.dtype:
+    return flat.grad_dtype if flat.grad_dtype == plan.dtypes.reduce else flat.sum_dtype

@@ -2,9 +2,10 @@
 
 import functools
 import inspect
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -18,6 +19,17 @@ ALIGNMENT = 16
 ROOT = "the root unit"
 AUTOCAST_MODULES = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}  # by the Trainer's `precision`
+# The dtypes that `param_dtype` casts. An 8-bit weight is quantized, and its module casts it.
+CAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class DTypes:
+    """The dtypes that a run asks for: autocast's, and those of the options `param_dtype` and `reduce_dtype`."""
+
+    autocast: torch.dtype | None = None
+    param: torch.dtype | None = None
+    reduce: torch.dtype | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -35,14 +47,17 @@ class FlatPlan:
 
     slots: tuple[Slot, ...]
     dtype: torch.dtype
-    gather_dtype: torch.dtype  # lower than `dtype` for weights that only autocast reads
+    gather_dtype: torch.dtype  # It differs from `dtype` under `param_dtype`, and for weights that only autocast reads.
+    grad_dtype: torch.dtype  # of its gradient buffer; see Note [16-bit gradient buffers]
     trainable: bool
     chunk: int  # elements per rank
     numel: int  # elements of all ranks, padding included
+    may_skip_rounding: bool = False  # A product of 16-bit matrices may go to its fp32 gradient buffer unrounded.
 
     @property
-    def reduce_dtype(self) -> torch.dtype:
-        return torch.promote_types(self.dtype, torch.float32)
+    def sum_dtype(self) -> torch.dtype:
+        """The dtype in which gradients are summed over ranks and batches."""
+        return _at_least_fp32(self.dtype)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -52,6 +67,9 @@ class UnitPlan:
     name: str
     flats: tuple[FlatPlan, ...]  # trainable ones first
     buffer: int | None  # which of the two alternating buffers it uses; the root unit has memory of its own
+    is_stacked: bool = False
+    is_lookup: bool = False  # It is an embedding, whose backward does not read the weight.
+    borrows: bool = False  # It is all-gathered into the gradient buffers: Note [Embeddings and heads].
 
     @property
     def weight_bytes(self) -> int:
@@ -59,7 +77,13 @@ class UnitPlan:
 
     @property
     def gradient_bytes(self) -> int:
-        return sum(flat.numel * flat.reduce_dtype.itemsize for flat in self.flats if flat.trainable)
+        return sum(flat.numel * flat.grad_dtype.itemsize for flat in self.flats if flat.trainable)
+
+    @property
+    def borrowed_bytes(self) -> int:
+        """A head's backward reads the weight while it writes the gradient. An embedding's does not."""
+        sizes = self.weight_bytes, self.gradient_bytes
+        return max(sizes) if self.is_lookup else sum(sizes)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -68,15 +92,27 @@ class Plan:
 
     units: tuple[UnitPlan, ...]  # the root unit, then the others in the model's order
     shard_size: int
+    dtypes: DTypes
+    all_to_all: bool  # Whether 16-bit gradients travel as they are. See Note [Summing 16-bit buffers in fp32].
 
     def flats(self) -> Iterator[FlatPlan]:
         return (flat for unit in self.units for flat in unit.flats)
 
 
 def make_plan(
-    root: nn.Module, layers: Sequence[Layer], shard_size: int, autocast_dtype: torch.dtype | None = None
+    root: nn.Module,
+    layers: Sequence[Layer],
+    shard_size: int,
+    dtypes: DTypes | None = None,
+    *,
+    reshards: bool = True,
+    all_to_all: bool = True,
 ) -> Plan:
-    """A layer's unit is the parameters with two or more dimensions that only it holds. All others are in the root."""
+    """A layer's unit is the parameters with two or more dimensions that only it holds. All others are in the root.
+
+    `reshards` is False if every unit is going to have a weight buffer of its own. For `all_to_all`, see `Plan`.
+    """
+    dtypes = dtypes or DTypes()
     ignored = ignored_by_ddp(root)
     names = {param: name for name, param in root.named_parameters() if name not in ignored}
     holders: dict[nn.Parameter, list[nn.Module]] = {param: [] for param in names}
@@ -85,6 +121,11 @@ def make_plan(
             holders.get(param, []).append(module)
 
     layers_with = Counter(module for layer in layers for module in layer.own_modules())
+    cast = {
+        param: dtypes.param
+        for param, modules in holders.items()
+        if dtypes.param and param.dtype in CAST_DTYPES and all(layers_with[m] and _may_cast(m) for m in modules)
+    }
     units: list[UnitPlan] = []
     unassigned = dict(names)
     for layer in layers:
@@ -97,13 +138,42 @@ def make_plan(
         total = sum(param.numel() for param in matrices)
         if layer.contains_layers or not total or (total < MIN_UNIT_NUMEL and not layer.stacked):
             continue
-        members = [
-            (unassigned.pop(param), param, _gather_dtype(param, holders[param], total, autocast_dtype))
-            for param in matrices
-        ]
-        units.append(UnitPlan(name=layer.name, flats=_flats(members, shard_size), buffer=len(units) % 2))
-    rest = _flats([(name, param, param.dtype) for param, name in unassigned.items()], shard_size)
-    return Plan(units=(UnitPlan(name=ROOT, flats=rest, buffer=None), *units), shard_size=shard_size)
+        if dtypes.autocast and not dtypes.param:
+            cast |= {param: dtypes.autocast for param in matrices if _only_autocast_reads(param, holders[param], total)}
+        members = [(unassigned.pop(param), param, cast.get(param, param.dtype)) for param in matrices]
+        flats = _flats(members, shard_size, dtypes.reduce, is_root=False)
+        is_lookup = isinstance(layer.module, nn.Embedding)
+        units.append(UnitPlan(name=layer.name, flats=flats, buffer=0, is_stacked=layer.stacked, is_lookup=is_lookup))
+    members = [(name, param, cast.get(param, param.dtype)) for param, name in unassigned.items()]
+    rest = UnitPlan(name=ROOT, flats=_flats(members, shard_size, dtypes.reduce, is_root=True), buffer=None)
+    if not all_to_all and dtypes.reduce is None:
+        units = _with_fp32_gradients(units, may_skip_rounding=dtypes.param is not None)
+    return Plan(
+        units=(rest, *_assign_buffers(units, reshards)), shard_size=shard_size, dtypes=dtypes, all_to_all=all_to_all
+    )
+
+
+def _large_ends(units: list[UnitPlan]) -> set[str]:
+    """The embeddings, and the last unit, if they are larger than every layer. See Note [Embeddings and heads]."""
+    layer_bytes = max((unit.weight_bytes for unit in units if unit.is_stacked), default=math.inf)
+    return {unit.name for unit in units if unit.weight_bytes > layer_bytes and (unit.is_lookup or unit is units[-1])}
+
+
+def _assign_buffers(units: list[UnitPlan], reshards: bool) -> Iterator[UnitPlan]:
+    """The last unit gets buffer 1."""
+    borrowers = _large_ends(units) if reshards else set()
+    for index, unit in enumerate(units):
+        yield replace(unit, buffer=(len(units) - index) % 2, borrows=unit.name in borrowers)
+
+
+def _with_fp32_gradients(units: list[UnitPlan], *, may_skip_rounding: bool) -> list[UnitPlan]:
+    """See Note [16-bit gradient buffers]. A large unit keeps its 16 bits if it would outgrow the layers' buffers."""
+    widen = functools.partial(replace, may_skip_rounding=may_skip_rounding)
+    wide = [replace(unit, flats=tuple(widen(flat, grad_dtype=flat.sum_dtype) for flat in unit.flats)) for unit in units]
+    room, large = 2 * max((unit.gradient_bytes for unit in wide if unit.is_stacked), default=0), _large_ends(units)
+    return [
+        old if old.name in large and new.borrowed_bytes > room else new for old, new in zip(units, wide, strict=True)
+    ]
 
 
 def runs_stock_forward(module: nn.Module) -> bool:
@@ -119,20 +189,37 @@ def is_stock(function: Callable[..., object]) -> bool:
     return inspect.isfunction(function) and function.__globals__.get("__name__", "").startswith("torch.nn.")
 
 
-def _gather_dtype(
-    param: nn.Parameter, holders: list[nn.Module], layer_numel: int, autocast_dtype: torch.dtype | None
-) -> torch.dtype:
-    if autocast_dtype is None or param.dtype != torch.float32:
-        return param.dtype
+def _may_cast(module: nn.Module) -> bool:
+    """The kernels of batch normalization need weights in the dtype of the running statistics."""
+    return getattr(module, "running_mean", None) is None
+
+
+def _only_autocast_reads(param: nn.Parameter, holders: list[nn.Module], layer_numel: int) -> bool:
     # A tiny weight saves nothing. It is often a router, whose use in fp32 would switch its whole flat parameter.
-    if param.numel() * 256 < layer_numel:
-        return param.dtype
+    if param.dtype != torch.float32 or param.numel() * 256 < layer_numel:
+        return False
     stock = all(isinstance(m, AUTOCAST_MODULES) and runs_stock_forward(m) for m in holders)
     is_weight = all(dict(m.named_parameters(recurse=False)).get("weight") is param for m in holders)
-    return autocast_dtype if stock and is_weight else param.dtype
+    return stock and is_weight
 
 
-def _flats(members: list[tuple[str, nn.Parameter, torch.dtype]], shard_size: int) -> tuple[FlatPlan, ...]:
+def _grad_dtype(
+    dtype: torch.dtype, gather_dtype: torch.dtype, reduce_dtype: torch.dtype | None, is_root: bool
+) -> torch.dtype:
+    if reduce_dtype is not None and dtype in CAST_DTYPES:
+        return reduce_dtype
+    # Several layers add to the gradients of the root unit.
+    return gather_dtype if gather_dtype.itemsize == 2 and not is_root else _at_least_fp32(dtype)
+
+
+def _at_least_fp32(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
+
+
+def _flats(
+    members: list[tuple[str, nn.Parameter, torch.dtype]], shard_size: int, reduce: torch.dtype | None, *, is_root: bool
+) -> tuple[FlatPlan, ...]:
+    """Each member is a parameter with its name, and the dtype in which it is gathered."""
     kinds: dict[tuple[bool, torch.dtype, torch.dtype], list[tuple[str, torch.Size]]] = {}
     for name, param, gather_dtype in members:
         kinds.setdefault((param.requires_grad, param.dtype, gather_dtype), []).append((name, param.shape))
@@ -148,7 +235,15 @@ def _flats(members: list[tuple[str, nn.Parameter, torch.dtype]], shard_size: int
             for (name, shape), offset in zip(shapes, offsets, strict=False)
         )
         flats.append(
-            FlatPlan(slots=slots, dtype=dtype, gather_dtype=gather_dtype, trainable=trainable, chunk=chunk, numel=numel)
+            FlatPlan(
+                slots=slots,
+                dtype=dtype,
+                gather_dtype=gather_dtype,
+                grad_dtype=_grad_dtype(dtype, gather_dtype, reduce, is_root),
+                trainable=trainable,
+                chunk=chunk,
+                numel=numel,
+            )
         )
     return tuple(sorted(flats, key=lambda flat: not flat.trainable))
 

@@ -12,6 +12,7 @@ class Mesh:
 
     world_size: int
     shard_size: int
+    node_size: int | None = None  # The ranks of one node. By default there is only one node.
     replicas: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -22,6 +23,11 @@ class Mesh:
                 f"Use one of {sizes}, or leave it unset to shard across all ranks."
             )
         object.__setattr__(self, "replicas", self.world_size // self.shard_size)
+
+    @property
+    def shards_within_node(self) -> bool:
+        """Whether each shard group lies on one node."""
+        return (self.node_size or self.world_size) % self.shard_size == 0
 
     def shard_rank(self, rank: int) -> int:
         """The rank's position in its shard group, which says which chunk of each flat parameter it holds."""

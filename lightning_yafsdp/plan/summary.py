@@ -16,10 +16,9 @@ def describe(plan: Plan, layers: Sequence[Layer], mesh: Mesh, kept: int, recompu
     """`recomputed` is None if `memory_budget` is going to choose it."""
     kinds = Counter(type(layer.module).__name__ for layer in layers if layer.stacked)
     found = ", ".join(f"{count} x {kind}" for kind, count in kinds.items()) or "no stack of layers"
-    stacked = {layer.name for layer in layers if layer.stacked}
-    alone = [unit.name for unit in plan.units[1:] if unit.name not in stacked]
+    alone = [unit.name for unit in plan.units[1:] if not unit.is_stacked]
     memory = costs.memory(plan, kept)
-    traffic = costs.traffic(plan, kept, replicas=mesh.replicas, unread=costs.unread_in_backward(layers))
+    traffic = costs.traffic(plan, kept, replicas=mesh.replicas)
     across = f" + {format_size(traffic.all_reduce)} all-reduce" if mesh.replicas > 1 else ""
     ranks = f"{mesh.shard_size} ranks" if mesh.shard_size > 1 else "1 rank"
     replicas = f"{mesh.replicas} replicas" if mesh.replicas > 1 else "no replicas"

@@ -13,14 +13,21 @@ these rules. It saves the sharded tensor, not a copy, and gives it a plain, full
 the engine reduce-scatters. A write cannot turn to rule 4's plain result: see Note [Values that differ between ranks].
 
 A copy to the CPU is the user's own, for any thread or single rank to use, so it also follows rule 4.
+
+Note [Losses that read the head's weight]
+A chunked or fused loss uses `head.weight` without calling the head. Under rule 4 each such op unshards the head's unit
+as a call would, and runs on the buffer itself. Autograd saves the sharded tensor, so backward does the same. Under
+autocast the op is autocast's own cast, to the dtype that is in the buffer. Its result is then a view of the buffer,
+which stays in place while autograd holds it. A cast that the user asks for by a method is a real copy.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
-from lightning_yafsdp._torch_compat import in_backward, set_geometry, tree_leaves, tree_map, tree_map_only
+from lightning_yafsdp._torch_compat import in_backward, set_geometry, storage_id, tree_leaves, tree_map, tree_map_only
 from lightning_yafsdp.comm.collectives import as_bytes
 from lightning_yafsdp.comm.errors import SEE_COMPATIBILITY
 from lightning_yafsdp.tensor import provenance, reductions, replay
@@ -323,8 +330,12 @@ def _run_unsharded(func: Any, info: OpInfo, arguments: Arguments) -> Any:
     written = list(_sharded([value for name, value in arguments.items() if name in info.written]))
     flats: dict[LocalShard, torch.Tensor] = {}
     originals: dict[int, ShardedTensor] = {}
+    only_reads, in_buffers = not written, set()
 
     def unshard(value: ShardedTensor) -> torch.Tensor:
+        if only_reads and (full := _read_in_buffer(info, arguments, value)) is not None:
+            in_buffers.add(storage_id(full))
+            return full
         if value.local_shard not in flats:
             flats[value.local_shard] = all_gather(value.local_shard, info.name)
         full = value.view_in(flats[value.local_shard])
@@ -335,8 +346,12 @@ def _run_unsharded(func: Any, info: OpInfo, arguments: Arguments) -> Any:
     if func.namespace == "c10d":
         result, changed = _run_collective(func, info, full_arguments, flats)
         written = [tensor for tensor in written if tensor.local_shard in changed]
+    elif in_buffers and (cast := _cast_as_view(info, arguments)) is not None:
+        return cast
     else:
         result = func(**full_arguments)
+    if in_buffers:  # An op may return its operand, though its schema does not say so.
+        result = tree_map_only(torch.Tensor, lambda t: t.clone() if _storage_of(t) in in_buffers else t, result)
     if not info.written:
         return result
     is_unsynchronized = any(shard.provenance and shard.provenance.is_unsynchronized for shard in flats)
@@ -350,6 +365,42 @@ def _run_unsharded(func: Any, info: OpInfo, arguments: Arguments) -> Any:
     for shard in targets:
         shard.tensor.copy_(shard.slice_of(flats[shard]))
     return tree_map(lambda value: originals.get(id(value), value), result)
+
+
+def _read_in_buffer(info: OpInfo, arguments: Arguments, value: ShardedTensor) -> torch.Tensor | None:
+    """Return a parameter, or a view of one, as it is gathered, if that serves the op."""
+    shard = value.local_shard
+    if not _is_used_by_model(value) or value.dtype != shard.tensor.dtype:
+        return None
+    dtype, is_cast = value.dtype, info.name == "_to_copy"
+    if is_cast:
+        dtype = arguments.get("dtype") or dtype
+    elif info.rule is Rule.ALL_GATHER:  # Under `param_dtype`, a product needs the weight in its other operand's dtype.
+        plain = (t for t in arguments.values() if isinstance(t, torch.Tensor) and not isinstance(t, ShardedTensor))
+        dtype = next((t.dtype for t in plain if t.is_floating_point()), dtype)
+    read = partial(shard.context.communicator.read_in_buffer, shard, reader=info.name, is_cast=is_cast)
+    flat = read(dtype)
+    if flat is None and dtype != value.dtype:
+        flat = read(value.dtype)
+    return None if flat is None else flat.as_strided(value.shape, value.stride(), value.storage_offset())
+
+
+def _cast_as_view(info: OpInfo, arguments: Arguments) -> torch.Tensor | None:
+    """See Note [Losses that read the head's weight]."""
+    if info.name != "_to_copy" or arguments.keys() != {"self", "dtype"}:
+        return None
+    value, dtype = arguments["self"], arguments["dtype"]
+    full = None if dtype == value.dtype else value.local_shard.context.communicator.view_for_cast(value.local_shard)
+    if full is None or full.dtype != dtype:
+        return None
+    with torch.overrides.enable_reentrant_dispatch():  # So that it shares the version, and a write is noticed.
+        cast = full.as_strided(value.shape, value.stride(), value.storage_offset()).detach()
+    cast.views_buffer = True  # type: ignore[attr-defined]
+    return cast
+
+
+def _storage_of(tensor: torch.Tensor) -> int | None:
+    return storage_id(tensor) if tensor.layout == torch.strided and not tensor.is_nested else None
 
 
 def _run_collective(

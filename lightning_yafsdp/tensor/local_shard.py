@@ -46,6 +46,17 @@ class ShardCommunicator(ABC):
     def gather(self, shard: "LocalShard", *, optional: bool, reader: str) -> torch.Tensor | None:
         """All-gather the full tensor, flattened, into new memory. `reader` names the operator, for messages."""
 
+    def read_in_buffer(
+        self, shard: "LocalShard", dtype: torch.dtype, *, reader: str, is_cast: bool
+    ) -> torch.Tensor | None:
+        """For one op of the model that only reads a parameter in `dtype`: return its flattened values, without a copy
+        if possible. Return None if it is not gathered in that dtype. See Note [Losses that read the head's weight]."""
+        return None
+
+    def view_for_cast(self, shard: "LocalShard") -> torch.Tensor | None:
+        """Right after `read_in_buffer`: return those values in a form that may outlive the op, if there is one."""
+        return None
+
     def reduce(self, shards: Sequence["LocalShard"], reduction: Reduction, *, optional: bool) -> torch.Tensor | None:
         """Return the reduction of each full tensor, or None to make the caller all-gather instead."""
         return None

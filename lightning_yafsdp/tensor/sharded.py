@@ -73,7 +73,7 @@ class ShardedTensor(torch.Tensor):
         return self._as_host_copy(super().cpu(*args, **kwargs))
 
     def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        result = super().to(*args, **kwargs)
+        result = _own_copy(super().to(*args, **kwargs))
         device = kwargs.get("device", args[0] if args else None)
         if self.is_cpu and isinstance(device, str):
             return self._as_host_copy(result)
@@ -81,6 +81,18 @@ class ShardedTensor(torch.Tensor):
         if self.is_cpu and isinstance(device, torch.device) and not self.requires_grad:
             return self._as_host_copy(result, may_copy=False)
         return result
+
+    def type(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        return _own_copy(super().type(*args, **kwargs))
+
+    def type_as(self, other: torch.Tensor) -> torch.Tensor:
+        return _own_copy(super().type_as(other))
+
+    def bfloat16(self, **kwargs: Any) -> torch.Tensor:
+        return _own_copy(super().bfloat16(**kwargs))
+
+    def half(self, **kwargs: Any) -> torch.Tensor:
+        return _own_copy(super().half(**kwargs))
 
     def _as_host_copy(self, moved: torch.Tensor, *, may_copy: bool = True) -> torch.Tensor:
         """On a CPU rank nothing is moved. A temporary is copied in full all the same, as on a GPU. For any other
@@ -180,6 +192,11 @@ class ShardedTensor(torch.Tensor):
         # This must not communicate, because debuggers and error messages call it on one rank, at any time.
         origin, held = self.local_shard.origin, self.local_shard.held
         return f"ShardedTensor({origin}, shape={tuple(self.shape)}, {self.dtype}, held={held.start}:{held.stop})"
+
+
+def _own_copy(cast: Any) -> Any:
+    """The user may write to a cast. See Note [Losses that read the head's weight]."""
+    return cast.clone() if getattr(cast, "views_buffer", False) else cast
 
 
 def user_attributes(tensor: torch.Tensor) -> dict[str, Any]:

@@ -4,13 +4,15 @@ import functools
 import logging
 import signal
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torchmetrics
-from lightning.pytorch import Trainer
-from lightning.pytorch.plugins.precision import MixedPrecision, Precision
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.plugins.precision import DoublePrecision, HalfPrecision, MixedPrecision, Precision
 from lightning.pytorch.utilities.exceptions import SIGTERMException
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_yafsdp._torch_compat import NO_DATA_POINTER
 from lightning_yafsdp.comm.errors import SEE_COMPATIBILITY
@@ -65,6 +67,9 @@ class LoopPatches:
         plugin = trainer.precision_plugin
         if type(plugin) is MixedPrecision and plugin.scaler is None:
             patches.wrap(Patch.CLIP_GRADIENTS, plugin, lambda _, *a, **k: Precision.clip_gradients(plugin, *a, **k))
+        is_stock = type(plugin) in (Precision, MixedPrecision, HalfPrecision, DoublePrecision)
+        if is_stock and getattr(plugin, "scaler", None) is None:
+            patches.wrap(Patch.CLIP_BEFORE_UPDATE, plugin, self._clip_before_update)
 
     @property
     def _engine(self) -> Engine:
@@ -75,7 +80,16 @@ class LoopPatches:
         """A copy of the strategy is no part of the run."""
         return type(None), ()
 
-    # After each batch
+    # In and after each batch
+
+    def _clip_before_update(
+        self, clip: Callable[..., None], model: Any, optimizer: Any, limit: Any, **kwargs: Any
+    ) -> None:
+        is_trainers = bool(limit) and isinstance(model, LightningModule) and model.automatic_optimization
+        hooks = "configure_gradient_clipping", "clip_gradients"
+        is_trainers = is_trainers and not any(is_overridden(name, model) for name in hooks)
+        with self._engine.optimizer_hooks.clipping(optimizer) if is_trainers else nullcontext():
+            clip(model, optimizer, limit, **kwargs)
 
     def _advance(self, advance: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         try:
@@ -88,7 +102,7 @@ class LoopPatches:
         self.act_on_signals()
 
     def act_on_signals(self) -> bool:
-        """Call this only between steps, right after a negotiation. Return True if it took a collective."""
+        """Call this only between steps, where all ranks do. Return True if it took a collective."""
         signals = self._engine.scheduler.agreed_os_signals
         if signals & SIGTERM:
             signal_connector(self._trainer).received_sigterm = True
@@ -99,7 +113,7 @@ class LoopPatches:
         return True
 
     def _note_sigterm(self, *_: Any) -> None:
-        log.info("Rank %d received SIGTERM. All ranks stop after this batch.", self._trainer.global_rank)
+        log.info("Rank %d received SIGTERM. All ranks stop after this batch or the next.", self._trainer.global_rank)
         self._engine.scheduler.own_os_signals |= SIGTERM
 
     def _note_requeue(self, *_: Any) -> None:

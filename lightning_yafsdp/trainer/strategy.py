@@ -49,7 +49,11 @@ class YaFSDPStrategy(StrategyBase):
             members of every ``ModuleList`` and ``Sequential``.
         zero_stage: 3 all-gathers a layer for forward and again for backward. 2 does not reshard after forward.
         activation_checkpointing: How many layers are recomputed in backward, or ``"all"``.
-        memory_budget: Memory per rank, such as ``"70GiB"``. Layers are recomputed, or kept gathered, to fit it.
+        memory_budget: Memory per rank, such as ``"70GiB"``, or ``"auto"``. Layers are recomputed, or kept gathered, to
+            fit it.
+        param_dtype: ``"bfloat16"`` or ``"float16"``, the dtype in which all layers get their weights and inputs, as
+            under FSDP2's ``MixedPrecisionPolicy``. Shards and optimizer state keep their dtype.
+        reduce_dtype: ``"bfloat16"`` sums gradients over ranks in that dtype. By default, sums are in fp32.
         shard_size: How many ranks one copy of the model is sharded over, or ``"node"``. By default, all.
         checkpoint_format: ``"file"``, one ordinary .ckpt, or ``"distributed"``, a torch.distributed.checkpoint folder.
         async_checkpoint: Write checkpoints while training goes on.
@@ -72,6 +76,8 @@ class YaFSDPStrategy(StrategyBase):
         zero_stage: Literal[2, 3] = 3,
         activation_checkpointing: int | Literal["all"] = 0,
         memory_budget: int | float | str | None = None,
+        param_dtype: str | torch.dtype | None = None,
+        reduce_dtype: str | torch.dtype | None = None,
         shard_size: int | Literal["node"] | None = None,
         checkpoint_format: Literal["file", "distributed"] = "file",
         async_checkpoint: bool = False,
@@ -212,9 +218,8 @@ class YaFSDPStrategy(StrategyBase):
 
     def _mesh(self) -> Mesh:
         asked = self._runtime.options.shard_size
-        return Mesh(
-            world_size=self.world_size, shard_size=self.num_processes if asked == "node" else asked or self.world_size
-        )
+        shard_size = self.num_processes if asked == "node" else asked or self.world_size
+        return Mesh(world_size=self.world_size, shard_size=shard_size, node_size=self.num_processes)
 
     def _global_step(self) -> int:
         return 0 if self.lightning_module is None else self.lightning_module.global_step

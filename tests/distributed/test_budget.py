@@ -6,6 +6,7 @@ import re
 import sys
 import warnings
 from itertools import accumulate
+from unittest import mock
 
 import lightning as L
 import pytest
@@ -19,6 +20,7 @@ import bench_budget
 import simulated_gpu
 from bench_budget import BATCH_SHAPES, Measured, least_budget
 from lightning_yafsdp import YaFSDPStrategy
+from lightning_yafsdp.engine import memory_tracker
 from lightning_yafsdp.engine.memory_tracker import OperatorTracker, predict_first_step
 from lightning_yafsdp.plan import costs, summary
 from lightning_yafsdp.plan.budget import HEADROOM, MemoryProfile, choose, format_size, parse_size
@@ -224,8 +226,32 @@ def test_ranks_take_the_same_plan_and_it_leaves_no_trace_in_the_numbers(precisio
 
     (plans, measured), other = run_ranks(work)
     assert (plans, measured) == other
-    assert measured == [True, True, False, False, True, False, False, False]
-    assert plans[0] == plans[4] == (4, 0) and plans[2][0] == 0 and 0 < plans[-1][0] < 4
+    # The third batch is measured too if the second was the first to need staging memory.
+    assert measured[:2] + measured[3:] == [True, True, False, True, False, False, False]
+    assert plans[0] == plans[4] == (4, 0) and plans[3][0] == 0 and 0 < plans[-1][0] < 4
+
+
+@pytest.mark.any_device
+def test_auto_plans_with_the_memory_of_the_rank_that_has_least():
+    def work():
+        batches = [(3, 64)] * 3
+        roomy = train(Watched(), batches, {"memory_budget": "auto"}).plans[-1]
+        tight = int(1.1 * refusal(Watched(), batches))
+        with mock.patch.object(memory_tracker, "usable_memory", lambda *_: tight << 10 * (1 - rank())):
+            return roomy, *(train(Watched(), batches, {"memory_budget": b}).plans[-1] for b in ("auto", tight))
+
+    for roomy, automatic, stated in run_ranks(work):
+        assert roomy == (0, 4) != automatic == stated
+
+
+@pytest.mark.simulated_gpu
+def test_auto_counts_what_the_rank_has_allocated_already_as_usable():
+    def work():
+        simulated_gpu.set_capacity(100 << 20)
+        held = torch.empty(30 << 20, dtype=torch.uint8, device="cuda")
+        return memory_tracker.usable_memory(held.device, 1)
+
+    assert run_ranks(work, 1) == [int(memory_tracker.GPU_SHARE * (100 << 20))]
 
 
 @pytest.mark.any_device

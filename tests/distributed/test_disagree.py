@@ -193,14 +193,15 @@ def test_a_call_that_needs_all_ranks_names_both_sides():
 
     for messages, files in run_ranks(lambda: ([attempt(call) for call in LONE_CALLS.values()], os.listdir()), 3):
         for label, message in zip(LONE_CALLS, messages, strict=True):
-            assert f"rank 0 is {label}" in message and "is ending a training batch" in message
+            assert f"rank 0 is {label}" in message and "is starting a training step" in message
             assert "every rank must call it" in message
         assert not any("lone" in name for name in files)
 
 
 def test_uneven_training_is_refused():
     messages = run_ranks(lambda: message_of(lambda: make_trainer().fit(Model(), Uneven(2 + rank()))))
-    assert all("rank 0 is ending the run" in m and "rank 1 is stepping the optimizer" in m for m in messages), messages
+    sides = "rank 0 is ending the last training batch, while rank 1 is starting a training step"
+    assert all(sides in message for message in messages), messages
 
 
 def tie(model):

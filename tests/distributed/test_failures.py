@@ -321,7 +321,7 @@ def test_sigterm_gives_a_checkpoint_that_resumes(run, case):
     for code, weights in run.results():
         assert code == 143
         torch.testing.assert_close(weights, weights_after(8))
-    assert step_held_by(run.folder / "rescue.ckpt") == (3 if case["where"] == "validation" else 4)
+    assert step_held_by(run.folder / "rescue.ckpt") == {"validation": 3, "backward": 4, "update": 5}[case["where"]]
 
 
 def terminate_late(folder, count):

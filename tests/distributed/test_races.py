@@ -2,6 +2,7 @@
 
 import ast
 import threading
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -14,13 +15,15 @@ import lightning_yafsdp
 import programs
 import race_checker
 from lightning_yafsdp.comm.streams import ThreadStreams, Wait
+from lightning_yafsdp.plan.layers import MIN_UNIT_NUMEL
 from lightning_yafsdp.tensor import ShardedTensor
 from lightning_yafsdp.tensor.local_shard import LocalShard, ShardContext
 from programs import Model, Program
 from ranks import RankFailure, run_ranks
 
-SHORT = Program(hidden=(8, 20, 5, 12), steps=2)
+SHORT = Program(hidden=(8, 20, 5, 12), steps=3)  # The second update is the first that a prefetch follows.
 ZERO_2 = Program(hidden=(8, 20, 5), steps=1, zero_stage=2)
+OWN_ORDERS = Program(seed=47, hidden=(8, 20, 5, 12, 16, 4), order="own")  # Rank 0 sends zeros twice in a row.
 REPLICATED = Program(hidden=(8, 20), steps=2, shard_size=1, set_to_none=False)
 
 
@@ -40,8 +43,9 @@ class RunsALayerBeforeTheStep(Model):
 
 class WritesBetweenBatches(Model):
     @torch.no_grad()
-    def on_train_batch_start(self, *_):
-        self.blocks[0].up.weight.mul_(0.9)
+    def on_train_batch_start(self, _, index):
+        if index == 2:
+            self.blocks[0].up.weight.mul_(0.9)
 
 
 class ReadsBetweenBatches(Model):
@@ -62,8 +66,9 @@ class ReducesFromCppAfterASave(Model):
 
 class GrowsBetweenBatches(Model):
     def on_train_batch_start(self, _, index):
-        self.register_parameter(f"added_{index}", torch.nn.Parameter(torch.ones(2, dtype=torch.float64)))
-        self.trainer.strategy.configure_ddp()
+        if index == 2:
+            self.added = torch.nn.Parameter(torch.ones(2, dtype=torch.float64))
+            self.trainer.strategy.configure_ddp()
 
 
 class KeepsAView(Model):
@@ -82,12 +87,32 @@ class KeepsAView(Model):
 
 
 class ReadsInFullPrecision(Model):
-    """Its first layer's buffer must grow at the start of the second step, while the prefetch is under way."""
+    """Its first layer's buffer must grow at the start of the third step, while the prefetch is under way."""
 
     def __init__(self, program):
         super().__init__(program)
         self.float()
-        self.blocks[0].up.register_forward_hook(lambda up, _, output: output + up.weight[0, 0])
+
+    def on_train_batch_start(self, _, index):
+        if index == 1:
+            self.blocks[0].up.register_forward_hook(lambda up, _, output: output + up.weight[0, 0])
+
+
+class SkipsItsHead(Model):
+    """The head's all-gather is under way, into the gradient buffers, when backward starts."""
+
+    def __init__(self, program):
+        super().__init__(program)
+        self.head = torch.nn.Linear(programs.WIDTH, MIN_UNIT_NUMEL // programs.WIDTH, dtype=torch.float64)
+
+    def loss(self, data, batch, rank):
+        loss = super().loss(data, batch, rank)
+        return loss if batch else loss + self.head(data[0]).mean()
+
+
+class Unfreezes(Model):
+    def on_train_batch_start(self, _, index):
+        self.blocks[1].up.weight.requires_grad_(index > 0)
 
 
 class MeddlesBetweenTwoReduces(Model):
@@ -98,6 +123,9 @@ class MeddlesBetweenTwoReduces(Model):
         if batch:
             x.register_hook(lambda _: self.meddle(self.blocks[0]))
         return checkpoint(self.blocks[0], x, use_reentrant=True).square().mean()
+
+    def meddle(self, block):
+        pass
 
 
 class ClearsOneGradient(MeddlesBetweenTwoReduces):
@@ -151,6 +179,12 @@ REMOVALS = [
     Removal(
         Wait.GRADIENT_BUFFER_FREE, "GradBuffers._prepare_for_write", "is read by the reduce-scatter", program=ZERO_2
     ),
+    Removal(Wait.GRADIENT_BUFFER_FREE, "GradBuffers._complete_gradient", "zero_.default writes", program=OWN_ORDERS),
+    Removal(Wait.SCATTERED, "GradBuffers._all_reduce", "div.out writes what is read by", program=REPLICATED),
+    Removal(Wait.ALL_REDUCED, "GradBuffers.reduce_scatter", "by the all-reduce", MeddlesBetweenTwoReduces, REPLICATED),
+    Removal(Wait.BORROWED_MEMORY_FREE, "WeightBuffers._evict_borrower", "by the all-gather of head", SkipsItsHead),
+    Removal(Wait.MEMORY_IDLE, "GradBuffers.lay_out", "was given up", Unfreezes, replace(SHORT, frozen=(1,))),
+    Removal(Wait.MEMORY_IDLE, "_Scratch.take", "was given up", program=replace(SHORT, steps=1, accumulation=2)),
     Removal(Wait.REDUCED, "GradBuffers.finalize_backward", "reads what is written by the reduce-scatter"),
     Removal(*_SHARD_WAIT, "zero_.default writes", ClearsOneGradient, REPLICATED, caller="begin_reduction"),
     Removal(*_SHARD_WAIT, "clone.default reads", KeepsAnOldGradient, REPLICATED, caller="_take_over_users_changes"),

@@ -1,7 +1,9 @@
 """What a step costs once the order of the layers is known."""
 
+import threading
 from collections import Counter
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -11,12 +13,12 @@ from torch.utils._pytree import tree_leaves
 import programs
 from lightning_yafsdp._torch_compat import storage_id
 from lightning_yafsdp.comm import context
-from lightning_yafsdp.comm.collectives import NativeCollectives
+from lightning_yafsdp.comm.collectives import Collectives, NativeCollectives
 from lightning_yafsdp.comm.streams import Streams
 from lightning_yafsdp.plan import costs
 from lightning_yafsdp.trainer.strategy import runtime_of
 from programs import Model, Program
-from ranks import run_ranks
+from ranks import rank, run_ranks
 
 STEPS, STEADY = 5, slice(2, 4)  # The last step prefetches nothing.
 PROGRAMS = {
@@ -60,6 +62,10 @@ class Observed(Model):
 
     step = None
 
+    def __init__(self, program):
+        super().__init__(program)
+        self.register_buffer("constant", torch.ones(3))
+
     def on_train_start(self):
         self.engine, self.steps, self.negotiations = runtime_of(self.trainer.strategy).engine, [], []
 
@@ -75,6 +81,8 @@ class Observed(Model):
         step.memory.update({storage_id(tensor): tensor.untyped_storage() for tensor in tensors})
 
     def note_compute(self, func, tensors, _):
+        if self.step and func.namespace == "c10d" and "broadcast" in func.name():
+            self.step.sent["broadcast"] += 1
         # The model is in float64. Optimizers count their steps in float32, on the host.
         reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.intersection(func.tags)
         if self.step and reads and any(tensor.dtype != torch.float32 for tensor in tensors):
@@ -158,7 +166,23 @@ def test_nothing_is_read_back(name, runs):
     assert [step.read_back for step in runs[name]["steps"]] == [[], []]
 
 
-def test_negotiations_do_not_grow_with_depth(runs):
-    shallow, deep = ([step.negotiations for step in runs[name]["steps"]] for name in ("shallow", "deep"))
-    assert shallow == deep
-    assert 0 < max(deep) <= 6
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_it_takes_four_negotiations(name, runs):
+    writes = not PROGRAMS[name].set_to_none  # Zeroing the gradients is a write, which takes one more.
+    assert [step.negotiations for step in runs[name]["steps"]] == [4 + writes] * 2
+
+
+def test_all_gathers_go_on_while_an_all_reduce_between_replicas_is_under_way():
+    def work():
+        first_layer_is_reached, all_reduce = threading.Event(), Collectives.all_reduce_replicas
+        model = Model(Program(ranks=4, shard_size=2, steps=1))
+        model.blocks[0].register_full_backward_hook(lambda *_: first_layer_is_reached.set())
+
+        def held_up(*arguments):
+            assert first_layer_is_reached.wait(30)
+            all_reduce(*arguments)
+
+        with mock.patch.object(Collectives, "all_reduce_replicas", held_up):
+            programs.assert_trained_as_alone(programs.train(model), rank())
+
+    run_ranks(work, 4)

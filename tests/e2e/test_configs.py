@@ -45,16 +45,26 @@ def test_each_preset_has_its_config(tmp_path):
         ("llama3_8b", 64, 0),
         ("llama2_13b", 128, 0),
         ("llama2_34b", 256, 0),
-        ("llama2_70b", 256, 10),
+        ("llama2_70b", 256, 16),
         ("llama3_70b", 256, 20),
     ],
 )
-def test_experiments_hold_the_published_settings(tmp_path, preset, gpus, recomputed):
+def test_experiments_hold_yandexs_settings(tmp_path, preset, gpus, recomputed):
     config = configure(tmp_path, f"experiment=yandex_{preset}")
     assert (config.model.preset, config.trainer.precision) == (preset, "bf16-mixed")
+    assert (config.strategy.param_dtype, config.strategy.reduce_dtype) == ("bfloat16", None)
     assert config.trainer.devices * config.trainer.num_nodes == gpus
     assert config.data.batch_size * config.data.sequence_length == 2048
     assert config.strategy.activation_checkpointing == recomputed
+
+
+def test_the_gpu_trainer_gathers_in_bf16_unless_another_precision_or_strategy_is_chosen(tmp_path):
+    def strategy(*overrides):
+        return configure(tmp_path, "trainer=gpu", *overrides).strategy
+
+    assert strategy().param_dtype == strategy("strategy.zero_stage=2").param_dtype == "bfloat16"
+    assert strategy("trainer.precision=32-true").param_dtype is strategy("strategy=yafsdp").param_dtype is None
+    assert "param_dtype" not in strategy("strategy=ddp")
 
 
 def test_every_option_can_be_set_from_the_command_line(tmp_path):
@@ -63,6 +73,8 @@ def test_every_option_can_be_set_from_the_command_line(tmp_path):
         "zero_stage": 2,
         "activation_checkpointing": "all",
         "memory_budget": "70GiB",
+        "param_dtype": "bfloat16",
+        "reduce_dtype": "bfloat16",
         "shard_size": "node",
         "checkpoint_format": "distributed",
         "async_checkpoint": "true",

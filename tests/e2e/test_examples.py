@@ -101,7 +101,7 @@ def test_the_gpu_config_learns_real_text_as_ddp_does_and_saves_and_samples(tmp_p
     assert ours == pytest.approx(ddps, rel=0.01)
     assert re.search(r"Sample: .The .{24}", printed) and "step30.ckpt" in printed
     ours, ddps = (weights(tmp_path / name / "checkpoints" / "step30.ckpt") for name in ("yafsdp", "ddp"))
-    torch.testing.assert_close(ours, ddps, atol=0.02, rtol=0)
+    torch.testing.assert_close(ours, ddps, atol=0.04, rtol=0)  # Under `param_dtype` the embedding is rounded too.
 
 
 def test_a_big_model_is_built_empty_under_yafsdp_alone(tmp_path, monkeypatch):

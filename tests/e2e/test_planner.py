@@ -149,6 +149,17 @@ def test_the_optimizer_and_the_precision_count(plan):
     assert foreach["yafsdp"]["activations"] >= foreach["yafsdp"]["weights"]
 
 
+def test_a_named_gpu_gives_a_step_time_that_is_called_a_prediction(plan):
+    assert plan(TINY)["prediction"] is None
+    more = "--ranks 16 --gpu h100 --param-dtype bfloat16 --network"
+    report = plan(TINY, f"{more} 1Gb/s")
+    predicted, sent = report["prediction"], report["yafsdp"]["traffic"]
+    assert (predicted["network_bytes_per_second"], report["options"]["param_dtype"]) == (125e6, "bfloat16")
+    assert predicted["step_seconds"] > predicted["exposed_communication_seconds"] > 0.5 * sent / 125e6
+    table = plan(TINY, f"{more} 12.5GB/s", table=True)
+    assert re.search(r"Predicted, not measured, for nodes of 8 x H100 that send 12.5GB/s each:\n +0.0\d+ s per", table)
+
+
 def test_a_mixture_of_experts_is_traced(plan):
     config = LLAMA | {"model_type": "mixtral", "num_hidden_layers": 1, "vocab_size": 64, "num_local_experts": 4}
     one, two = (plan(config | {"num_experts_per_tok": n}, "--tokens 4096 --precision 32-true") for n in (1, 2))
@@ -210,6 +221,7 @@ class Branching(nn.Embedding):
         (TINY, "--ranks 6 --shard-size 4", r"Use one of \[1, 2, 3, 6\]"),
         (TINY, "--sequence-length 48", "not a multiple of --sequence-length"),
         (TINY, "--layers Blok", "Blok"),
+        (TINY, "--network 100GB/s", "also needs --gpu"),
     ],
 )
 def test_the_message_names_the_cause(plan, model, more, message):
@@ -217,7 +229,10 @@ def test_the_message_names_the_cause(plan, model, more, message):
         plan(model, more)
 
 
-@pytest.mark.parametrize("more", ["--ranks 0", "--tokens 2k", "--set depth", "--precision fp8"])
+@pytest.mark.parametrize(
+    "more",
+    ["--ranks 0", "--tokens 2k", "--set depth", "--precision fp8", "--gpu V100", "--network 100", "--network 0GB/s"],
+)
 def test_a_bad_value_is_named(plan, capsys, more):
     with pytest.raises(SystemExit):
         plan(TINY, more)

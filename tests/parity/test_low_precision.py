@@ -1,5 +1,7 @@
 """With 16-bit weights, a gradient is summed in fp32 over ranks, groups and batches, and rounded once."""
 
+from unittest import mock
+
 import lightning as L
 import pytest
 import torch
@@ -7,6 +9,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_yafsdp import YaFSDPStrategy
+from lightning_yafsdp.plan import costs
+from lightning_yafsdp.plan.mesh import Mesh
 from lightning_yafsdp.trainer.strategy import runtime_of
 from parity_suite import quiet_trainer
 from ranks import rank, run_ranks, world_size
@@ -82,6 +86,51 @@ def test_the_mean_over_ranks_and_batches_is_rounded_once(ranks, shard_size):
         check(Summing(), 4, lambda means: means.mean(0), **arguments, precision="16-true")
 
     run_ranks(work, ranks)
+
+
+@pytest.mark.parametrize("within_node", [True, False])
+def test_a_gradient_that_moves_in_parts_has_the_same_sum(within_node):
+    def work():
+        with (
+            mock.patch.object(costs, "staging_limit", lambda _: 1),
+            mock.patch.object(Mesh, "shards_within_node", within_node),
+            mock.patch("lightning_yafsdp.plan.layout._with_fp32_gradients", lambda units, **_: units),
+        ):
+            for batches in (1, 2):
+                check(Summing(), batches, lambda means: means.mean(0), accumulate_grad_batches=batches)
+
+    run_ranks(work)
+
+
+class CallsTwice(Summing):
+    """The sum of the two gradients has more digits than a 16-bit buffer holds."""
+
+    def training_step(self, batch):
+        return sum(layer(x) for layer in self.layers for x in (batch, torch.full_like(batch, 0.25 * rank())))
+
+    def on_train_end(self):
+        self.dtypes = {flat.grad_dtype for flat in runtime_of(self.trainer.strategy).engine.state.flats}
+
+
+def test_a_buffer_is_widened_before_a_second_gradient_is_added_to_it():
+    def work():
+        return check(CallsTwice(), 1, lambda means: means[0] + 0.125).dtypes
+
+    assert run_ranks(work) == [{torch.float32}] * 2
+
+
+def test_nothing_is_rounded_if_one_rank_alone_has_a_second_gradient():
+    class OnOneRank(Summing):
+        def training_step(self, batch):
+            inputs = (batch, torch.full_like(batch, 0.25))[: 1 + rank()]
+            return sum(layer(x) for layer in self.layers for x in inputs)
+
+    def work():
+        module, data = OnOneRank(), DataLoader([local_gradient(0, rank())] * STEPS, batch_size=None)
+        quiet_trainer(YaFSDPStrategy(param_dtype="bfloat16")).fit(module, data)
+        torch.testing.assert_close(module.gradients, [[mean_over_ranks(0) + 0.125] * LAYERS] * STEPS, rtol=0, atol=0)
+
+    run_ranks(work)
 
 
 class ClearsBetweenBatches(Summing):

@@ -204,6 +204,21 @@ class MoreBuffersAppearDuringTheRun(FirstBuffersAppearDuringTheRun):
 
 
 @case(trainer={"accumulate_grad_batches": 2})
+class ConstantBufferWrittenOnceByOneRank(Lit):
+    """DDP undoes rank 1's writes at the next step, and passes rank 0's on."""
+
+    def build(self):
+        self.register_buffer("shift", torch.full((WIDTH,), rank() / 10))
+
+    def trunk(self, x):
+        return super().trunk(x + self.shift)
+
+    def on_train_batch_end(self, outputs, batch, index):
+        if rank() == 1 - index:
+            self.shift.data[index] += 1
+
+
+@case
 class BuffersReplacedAndUnsaved(Evaluated):
     class block(Block):
         def __init__(self):

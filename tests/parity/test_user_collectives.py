@@ -287,7 +287,7 @@ MISTAKES = {
     "on one rank": (
         lambda own: rank() or dist.all_reduce(own),
         RanksDisagreeError,
-        "rank 0 is calling torch.distributed's allreduce, while rank 1 is ending a training batch",
+        "rank 0 is calling torch.distributed's allreduce, while rank 1 is starting a training step",
     ),
     "different calls": (
         lambda own: dist.broadcast(own, 0) if rank() else barrier(),

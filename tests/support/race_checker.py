@@ -1,8 +1,8 @@
 """A third kind of streams, which finds a missing wait whatever the timing.
 
-Jobs still run on the real worker thread. Beside that, each stream keeps a vector clock, and a dispatch mode notes the
+Jobs still run on the real worker threads. Beside that, each stream keeps a vector clock, and a dispatch mode notes the
 bytes that every operator and collective reads and writes. Once the compute stream has waited for a job, the job is
-compared with all that the compute stream did without being ordered before it. There are three kinds of report:
+compared with all that the other streams did without being ordered with it. There are three kinds of report:
 
 - a race: both touched the same bytes, and one wrote; or both used the same process group;
 - a release: the job's memory was given up before that wait, so CUDA's allocator could have handed it out again;
@@ -16,6 +16,7 @@ The dispatch mode is on from a run's set-up to its teardown, and turns `torch.co
 
 import functools
 import sys
+import weakref
 from collections import deque
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -29,9 +30,8 @@ from torch.utils import _python_dispatch as modes
 
 from lightning_yafsdp._torch_compat import storage_id, storage_users
 from lightning_yafsdp.comm import context
-from lightning_yafsdp.comm.collectives import DirectCollectives
 from lightning_yafsdp.comm.fault import abort
-from lightning_yafsdp.comm.streams import ThreadStreams
+from lightning_yafsdp.comm.streams import STREAM_OF, ThreadStreams
 from lightning_yafsdp.engine.weight_buffers import ParamView
 
 
@@ -41,16 +41,23 @@ class Report(NamedTuple):
 
 
 class Clock(NamedTuple):
-    """How much of each stream is known to be done. The compute stream ticks at each submit, the other at each job."""
+    """How much of each stream is known to be done. The compute stream ticks at each submit, the others at each job."""
 
     compute: int = 0
     communication: int = 0
+    all_reduce: int = 0
+
+    def joined(self, other):
+        return Clock(*map(max, self, other))
+
+    def ticked(self, stream):
+        return Clock(*(time + (index == stream) for index, time in enumerate(self)))
 
 
 class _Place(NamedTuple):
     weight: str
     gather: str  # the label of the job that brings it
-    buffer: int
+    extent: tuple
     storage: StorageWeakRef  # It keeps the storage's identity from being used again.
 
 
@@ -59,13 +66,17 @@ class Trace:
     """What one stream did between two ticks, each with the first operator that did it."""
 
     clock: Clock
+    stream: int = 0  # its index in a clock
     label: str = ""
     reads: dict = field(default_factory=dict)
     writes: dict = field(default_factory=dict)
     groups: dict = field(default_factory=dict)
     storages: dict = field(default_factory=dict)
-    written: set = field(default_factory=set)
     lasting: set = field(default_factory=set)  # the storages that must outlive the job
+
+    def precedes(self, other):
+        """For a job: whether the other is known to come after it."""
+        return other.clock[self.stream] >= self.clock[self.stream]
 
 
 class Checker:
@@ -77,7 +88,6 @@ class Checker:
         self.is_removed = None  # Given a wait's reason and its caller's frame, says whether to pretend it isn't there.
         self.guards_default_group = False  # A model's own collectives may overlap with jobs, so this is off by default.
         self.places = {}  # by the storage through which the model sees a weight
-        self.scratch = {}  # Storages that only jobs use, and that Python keeps alive for them.
         self.streams = None
 
     def report(self, kind, text):
@@ -97,9 +107,10 @@ class CheckedStreams(ThreadStreams):
         super().__init__()
         self._checker, checker.streams = checker, self
         self._compute = deque([Trace(Clock())])
-        self._communication = Clock()
-        self._unchecked = deque()
-        self._owners = {}  # by storage, the label of the last job that wrote to it
+        self._clocks = dict.fromkeys(STREAM_OF.values(), Clock())
+        self._job_clocks = weakref.WeakKeyDictionary()  # by each job's event
+        self._unchecked, self._checked = deque(), []
+        self._owners = {}  # by extent, the label of the last job that wrote to it; the latest come last
         self._recorder = checker.watching().__enter__()
 
     def note_compute(self, name, reads, writes, group):
@@ -107,35 +118,35 @@ class CheckedStreams(ThreadStreams):
         for tensors, ranges in ((reads, trace.reads), (writes, trace.writes)):
             for tensor in tensors:
                 place = places.get(storage_id(tensor))
-                if place is not None and (owner := self._owners.get(place.buffer)) != place.gather:
+                if place is not None and (owner := self._last_writer(*place.extent)) != place.gather:
                     self._checker.report("stale view", f"{name} uses {place.weight}, whose buffer holds {owner}")
                 if self._unchecked or self._checker.is_removed:
                     ranges.setdefault(_extent(tensor), name)
         if group is not None:
             trace.groups.setdefault(group, name)
 
+    def _last_writer(self, low, high):
+        writers = (label for (start, stop), label in reversed(self._owners.items()) if start < high and low < stop)
+        return next(writers, None)
+
     def _note_job(self, trace, name, reads, writes, group):
         for tensors, ranges in ((reads, trace.reads), (writes, trace.writes)):
             for tensor in tensors:
-                if (identity := storage_id(tensor)) not in self._checker.scratch:
-                    ranges.setdefault(_extent(tensor), name)
-                    trace.storages[identity] = tensor.untyped_storage()
-                    if tensors is writes or group is not None:  # Gloo's reduce-scatter reads a temporary of its own.
-                        trace.lasting.add(identity)
-                    if tensors is writes:
-                        trace.written.add(identity)
+                ranges.setdefault(_extent(tensor), name)
+                trace.storages[identity := storage_id(tensor)] = tensor.untyped_storage()
+                if tensors is writes or group is not None:  # Gloo's reduce-scatter reads a temporary of its own.
+                    trace.lasting.add(identity)
         if group is not None:
             trace.groups[group] = name
             if self._checker.guards_default_group:
                 trace.groups[dist.group.WORLD.group_name] = name
 
     def _submit(self, job, work, reason):
-        now = self._compute[-1].clock
-        now = now._replace(compute=now.compute + 1)
+        now, stream = self._compute[-1].clock.ticked(0), STREAM_OF[job.kind]
         self._compute.append(Trace(now))
-        known = self._communication.compute if self._is_removed(reason) else now.compute
-        self._communication = Clock(known, self._communication.communication + 1)
-        trace = Trace(self._communication, job.label)
+        known = self._clocks[stream] if self._is_removed(reason) else self._clocks[stream].joined(now)
+        self._clocks[stream] = known.ticked(1 + stream)
+        trace = Trace(self._clocks[stream], 1 + stream, job.label)
         self._unchecked.append((job, trace))
 
         def recorded():
@@ -143,21 +154,34 @@ class CheckedStreams(ThreadStreams):
                 work()
 
         super()._submit(job, recorded, reason)
+        self._job_clocks[job.event] = trace.clock
+
+    def _wait_on_stream(self, stream, job, reason):
+        super()._wait_on_stream(stream, job, reason)
+        if not self._is_removed(reason):
+            self._clocks[stream] = self._clocks[stream].joined(self._job_clocks[job.event])
 
     def _wait(self, job, reason):
         super()._wait(job, reason)  # Also for a removed wait, so that the run stays right.
         if self._is_removed(reason) or not any(job is other for other, _ in self._unchecked):
             return
-        done = None
-        while done is not job:
-            done, trace = self._unchecked.popleft()
+        now = Trace(self._compute[-1].clock.joined(self._job_clocks[job.event]))
+        for trace in [trace for _, trace in self._unchecked if trace.precedes(now)]:
             self._compare(trace)
             if any(storage_users(identity) == 1 for identity in trace.lasting):
                 self._checker.report("release", f"memory of {trace.label} was given up before any wait for it")
-            self._owners.update(dict.fromkeys(trace.written, trace.label))
-        self._compute.append(Trace(self._compute[-1].clock._replace(communication=trace.clock.communication)))
-        while self._compute[0].clock.compute < trace.clock.compute:
+            trace.storages.clear()
+            for extent in trace.writes:
+                self._owners.pop(extent, None)
+                self._owners[extent] = trace.label
+        self._unchecked = deque(entry for entry in self._unchecked if not entry[1].precedes(now))
+        self._compute.append(now)
+        # Keep what a job that is unchecked, or still to come without its wait, may run beside.
+        pending = [trace.clock.compute for _, trace in self._unchecked]
+        while self._compute[0].clock.compute < min([self._clocks[0].compute, *pending]):
             self._compute.popleft()
+        if not self._unchecked:
+            self._checked.clear()
 
     def close(self):
         stack = [modes._pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
@@ -170,7 +194,7 @@ class CheckedStreams(ThreadStreams):
         for job, trace in self._unchecked:
             if job.event.is_set():
                 self._compare(trace)
-        for held in (self._unchecked, self._checker.places, self._checker.scratch):
+        for held in (self._unchecked, self._checked, self._checker.places):
             held.clear()
         self._checker.streams = self._recorder = None
 
@@ -179,8 +203,10 @@ class CheckedStreams(ThreadStreams):
 
     def _compare(self, job):
         self._checker.jobs_checked += 1
-        for own in self._compute:
-            if own.clock.compute < job.clock.compute or own.clock.communication >= job.clock.communication:
+        jobs = [other for other in self._checked if not other.precedes(job)]
+        self._checked.append(job)
+        for own in (*jobs, *(own for own in self._compute if own.clock.compute >= job.clock.compute)):
+            if job.precedes(own):
                 continue
             for verb, theirs, ours in (
                 ("reads what is written by", job.writes, own.reads),
@@ -189,7 +215,7 @@ class CheckedStreams(ThreadStreams):
             ):
                 for name in _overlapping(ours, theirs):
                     self._checker.report("race", f"{name} {verb} {job.label}")
-            for group in own.groups.keys() & job.groups.keys():
+            for group in own.groups.keys() & job.groups.keys() if not own.label else ():
                 self._checker.report("race", f"{own.groups[group]} communicates beside {job.label}")
 
 
@@ -280,7 +306,7 @@ def current():
 def checking():
     """Check every run of the strategy on the CPU that starts inside, and fail at the end if there is a report."""
     checker = Checker()
-    make_streams, make_view, reserve = context.make_streams, ParamView.__init__, DirectCollectives.reserve
+    make_streams, make_view = context.make_streams, ParamView.__init__
 
     def make_checked_streams(device):
         return CheckedStreams(checker) if device.type == "cpu" else make_streams(device)
@@ -288,16 +314,8 @@ def checking():
     def make_known_view(view, param, part):
         make_view(view, param, part)
         gather, storage = f"the all-gather of {param.flat.unit.name}", StorageWeakRef(view.tensor.untyped_storage())
-        checker.places[view.storage_id] = _Place(param.name, gather, storage_id(part), storage)
-
-    def reserve_scratch(collectives, *args, **kwargs):
-        # A job may look for the new staging memory as soon as it exists, so it is known before it is put in place.
-        stand_in = object.__new__(DirectCollectives)
-        vars(stand_in).update(vars(collectives))
-        reserve(stand_in, *args, **kwargs)
-        if (identity := storage_id(stand_in._staging)) not in checker.scratch:
-            checker.scratch[identity] = StorageWeakRef(stand_in._staging.untyped_storage())
-        collectives._staging = stand_in._staging
+        if _has_bytes(part) and part.numel():
+            checker.places[view.storage_id] = _Place(param.name, gather, _extent(part), storage)
 
     _active.append(checker)
     try:
@@ -306,7 +324,6 @@ def checking():
             # Aborting a group is meant to get in the way of its jobs.
             mock.patch.object(abort, "abort_gloo", modes._disable_current_modes()(abort.abort_gloo)),
             mock.patch.object(ParamView, "__init__", make_known_view),
-            mock.patch.object(DirectCollectives, "reserve", reserve_scratch),
         ):
             yield checker
     finally:

@@ -8,11 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from lightning_yafsdp.plan import costs
 from lightning_yafsdp.plan.layers import MIN_UNIT_NUMEL, find_layers
-from lightning_yafsdp.plan.layout import make_plan
+from lightning_yafsdp.plan.layout import DTypes, make_plan
 from lightning_yafsdp.plan.mesh import Mesh
 from lightning_yafsdp.plan.prefetch import REDUCE_SCATTER, UNSHARD, ExecutionOrder, UnitStatus, make_schedule
 from lightning_yafsdp.plan.span import Span
+from llama import Llama
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 
@@ -170,9 +172,19 @@ def test_only_stock_linear_and_conv_weights_are_gathered_in_low_precision():
             return x @ self.weight.float()
 
     layer = nn.Sequential(nn.Linear(64, 64), nn.Conv1d(8, 8, 3), Own(8, 8), nn.Embedding(8, 8), nn.Linear(2, 2))
-    (unit,) = plan_of(nn.ModuleDict({"a": layer}), layers=["a"], autocast_dtype=torch.bfloat16).units[1:]
+    (unit,) = plan_of(nn.ModuleDict({"a": layer}), layers=["a"], dtypes=DTypes(autocast=torch.bfloat16)).units[1:]
     low_precision = [slot.name for flat in unit.flats if flat.gather_dtype == torch.bfloat16 for slot in flat.slots]
     assert low_precision == ["a.0.weight", "a.1.weight"]
+
+
+@pytest.mark.parametrize("all_to_all", [True, False])
+@pytest.mark.parametrize("dtypes", [DTypes(autocast=torch.bfloat16), DTypes(param=torch.bfloat16)])
+def test_the_layers_size_the_buffers_of_llama_3_8b(dtypes, all_to_all):
+    with torch.device("meta"):
+        plan = plan_of(Llama("llama3_8b"), 64, dtypes=dtypes, all_to_all=all_to_all)
+    assert costs.memory(plan).buffers <= 3.5e9
+    assert [unit.name for unit in plan.units if unit.borrows] == ["embedding", "head"]
+    assert plan.units[2].flats[0].grad_dtype == (torch.bfloat16 if all_to_all else torch.float32)
 
 
 def test_shard_groups():

@@ -25,6 +25,8 @@ OPTIONS = {
     "zero_stage": 3,
     "activation_checkpointing": 0,
     "memory_budget": None,
+    "param_dtype": None,
+    "reduce_dtype": None,
     "shard_size": None,
     "checkpoint_format": "file",
     "async_checkpoint": False,
@@ -33,7 +35,8 @@ OPTIONS = {
     "start_method": "popen",
 }
 COMMANDS = {
-    "plan": "ranks tokens memory precision sequence-length shard-size optimizer layers set json",
+    "plan": "ranks tokens memory precision sequence-length shard-size optimizer layers set json "
+    "param-dtype reduce-dtype gpus-per-node gpu network",
     "export": "dtype strip-prefix",
 }
 SCRIPTS = {
@@ -42,12 +45,13 @@ SCRIPTS = {
     "bench_budget.py": "steps factors",
     "bench_checkpoint.py": "gigabytes contenders repeats accelerator ranks folder",
     "bench_scale.py": "layers",
+    "bench_timeline.py": "only layers",
     "finetune.py": "output lora-rank learning-rate steps batch-size accumulate sequence-length eval-every eval-batches "
     "validation-share field encoding seed strategy options accelerator devices nodes precision",
 }
 PLAN_KEYS = (
     "parameters layers units ranks batch_shape precision memory fits least_memory recomputed_layers kept_units options "
-    "advice yafsdp ddp"
+    "advice yafsdp ddp prediction"
 )
 MEMORY_KEYS = "weights gradients optimizer_state buffers activations peak traffic"
 CONFIG_GROUPS = {
@@ -56,7 +60,7 @@ CONFIG_GROUPS = {
     "experiment": "smoke yandex_llama2_13b yandex_llama2_34b yandex_llama2_70b yandex_llama3_8b yandex_llama3_70b",
     "logger": "csv none",
     "model": "tiny small llama_1b llama2_7b llama2_13b llama2_34b llama2_70b llama3_8b llama3_70b",
-    "strategy": "ddp",
+    "strategy": "ddp gpu",
     "trainer": "default cpu gpu",
 }
 

@@ -14,6 +14,7 @@ ADAPTER = ["__init__", "pl", "trainer"]
 ORDER = [
     *ADAPTER,
     *("cli", "runtime", "deferred_init", "checkpoint", "engine", "options", "tensor", "comm", "plan"),
+    "timeline",
     *("_torch_compat", "patches", "_compat"),
 ]
 

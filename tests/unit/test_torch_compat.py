@@ -24,6 +24,31 @@ def test_a_storages_use_count_follows_its_views():
     assert compat.storage_users(storage) == idle
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda tensor: tensor[1:].add_(1),
+        lambda tensor: tensor.data.zero_(),
+        lambda tensor: tensor.numpy(),
+        lambda tensor: tensor.data_ptr(),
+        lambda tensor: torch.nn.functional.batch_norm(torch.ones(2, 3), tensor, torch.ones(3), training=True),
+    ],
+)
+def test_any_write_access_removes_the_mark_and_moves_no_memory(write):
+    tensor = torch.ones(3)
+    address = tensor.data_ptr()
+    assert compat.watch_for_writes(tensor)
+    (tensor * 2).sum(), tensor.clone(), tensor[None].to(torch.bfloat16)
+    assert compat.is_unwritten(tensor)
+    write(tensor)
+    assert not compat.is_unwritten(tensor) and tensor.data_ptr() == address
+
+
+def test_memory_that_numpy_shares_cannot_be_watched():
+    tensor = torch.ones(3)
+    assert not compat.watch_for_writes(torch.from_numpy(tensor.numpy())) and not compat.watch_for_writes(tensor)
+
+
 def test_a_detached_tensor_shares_its_version():
     base = torch.zeros(4)
     compat.detached_as(torch.Tensor, base).add_(1)

@@ -13,8 +13,8 @@ DDP and FSDP2. Kernels are the CPU's, so it says nothing about speed. It is as u
   waits for ever. An abort ends it without a result, and then waits for all other kernels of the device.
 - A query or a wait on any thread spoils the capture of a CUDA graph.
 
-Sparse and nested tensors, send and receive, all-to-all, SyncBatchNorm, and NCCL's own timeout and network errors are
-not simulated. A process uses one device. SIMULATED_GPUS says how many there are, four by default.
+Sparse and nested tensors, send and receive, SyncBatchNorm, and NCCL's own timeout and network errors are not
+simulated. A process uses one device. SIMULATED_GPUS says how many there are, four by default.
 """
 
 import importlib.util

@@ -67,6 +67,11 @@ class Backend final : public c10d::Backend {
                 "input tensor must be the same size as output size times world size");
     return collective("reduce_scatter", options.reduceOp.op_, {input}, {output}, options.asyncOp);
   }
+  WorkPointer alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) override {
+    TORCH_CHECK(inputs.size() == size_t(size_) && outputs.size() == inputs.size(), "one tensor per rank is needed");
+    for (const at::Tensor& input : inputs) TORCH_CHECK(input.numel() == outputs[0].numel(), "only equal parts are simulated");
+    return collective("all_to_all", 0, inputs, outputs, options.asyncOp);
+  }
   WorkPointer barrier(const c10d::BarrierOptions& options) override {
     Tensors token{at::zeros({1}, current_stream().device())};
     WorkPointer work = collective("all_reduce", c10d::ReduceOp::SUM, token, token, true);

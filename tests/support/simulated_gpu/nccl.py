@@ -103,6 +103,8 @@ class Communicator:
             return values[detail]
         if kind == "all_gather":
             return torch.cat(values)
+        if kind == "all_to_all":
+            return torch.cat([each.chunk(self._size)[self._rank] for each in values])
         total = functools.reduce(_OPERATIONS[detail], values)  # It rounds after each rank, as a ring does.
         if detail == int(dist.ReduceOp.AVG):
             total = (total / self._size).to(total.dtype)

@@ -64,6 +64,7 @@ def install():
         _operators.impl(f"_use_{library}_ctc_loss", lambda *_: False, "CUDA")
         _operators.impl(f"_use_{library}_ctc_loss.Tensor", lambda *_: False, "CUDA")
     _operators.impl("histc", _histogram, "CUDA")
+    _operators.impl("mm.dtype_out", _product_in, "CUDA")
 
 
 def _nothing(*_):
@@ -99,6 +100,12 @@ def _histogram(values, *bins_and_range):
     """Unlike the CPU's kernel, CUDA's takes integers."""
     counts = values.new_empty(0, dtype=torch.float64)
     return torch.histc(values.double(), *bins_and_range, out=counts).to(values.dtype)
+
+
+def _product_in(left, right, dtype, *, out):
+    """Only CUDA has a product whose result is wider than its factors."""
+    assert left.dtype == right.dtype and out.dtype == dtype
+    return torch.mm(left.to(dtype), right.to(dtype), out=out)
 
 
 def _lstm_cell(from_input, from_hidden, cell, input_bias=None, hidden_bias=None):
