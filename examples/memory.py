@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 
 
-def _process_bytes(field: str) -> int:
+def _process_bytes(field: str, file: str = "status") -> int:
     if sys.platform != "linux":
         return 0
-    found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self", file).read_text())
     return int(found[1]) * 1024 if found else 0
 
 
@@ -34,4 +34,6 @@ class PeakMemory:
     def read(self, device: torch.device) -> int:
         if device.type == "cuda":
             return torch.cuda.max_memory_allocated(device)
-        return _process_bytes("VmHWM") - self.process_bytes_before
+        # Each rank's RSS counts the pages that it shares with others in full.
+        others_share = _process_bytes("RssShmem") - _process_bytes("Pss_Shmem", "smaps_rollup")
+        return _process_bytes("VmHWM") - others_share - self.process_bytes_before

@@ -72,6 +72,8 @@ _names.expect(torch.Tensor, "_base", "_version", "_backward_hooks", "_post_accum
 
 tree_leaves: Callable[..., list[Any]] = _get("utils._pytree.tree_leaves")
 tree_map: Callable[..., Any] = _get("utils._pytree.tree_map")
+tree_leaves_with_path: Callable[..., list[Any]] = _get("utils._pytree.tree_leaves_with_path")
+tree_map_with_path: Callable[..., Any] = _get("utils._pytree.tree_map_with_path")
 tree_map_only: Callable[..., Any] = _get("utils._pytree.tree_map_only")
 
 
@@ -415,6 +417,10 @@ def run_first_after_step(optimizer: Optimizer, hook: Callable[..., None]) -> tor
     handle = optimizer.register_step_post_hook(hook)
     optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
     return handle
+
+
+def drop_step_hooks(optimizer: Optimizer) -> None:
+    vars(optimizer).update(_optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
 
 
 def steps_like(optimizer: Optimizer, stock: type[Optimizer]) -> bool:

@@ -30,6 +30,7 @@ class Options:
     broadcast_buffers: bool = True
     # The engine compares the `repr` between ranks, so it leaves out the options that the engine does not use.
     shard_size: int | Literal["node"] | None = field(default=None, repr=False)
+    transport: Literal["auto", "collectives"] = field(default="auto", repr=False)
     checkpoint_format: Literal["file", "distributed"] = field(default="file", repr=False)
     async_checkpoint: bool = field(default=False, repr=False)
     timeout: timedelta = field(default=timedelta(minutes=30), repr=False)
@@ -41,6 +42,7 @@ class Options:
         """Take each option from a constructor's arguments, and raise if its value is not allowed."""
         given = {option.name: arguments[option.name] for option in fields(cls)}
         _one_of(given, "zero_stage", 2, 3)
+        _one_of(given, "transport", "auto", "collectives")
         _one_of(given, "checkpoint_format", "file", "distributed")
         _one_of(given, "async_checkpoint", False, True)
         _one_of(given, "broadcast_buffers", False, True)

@@ -99,7 +99,9 @@ class Runtime:
 
     def start(self, device: torch.device, backend: str) -> None:
         """Create the run's process groups and threads, unless a hook of a run has started this one."""
-        self.comm = self.comm or CommContext(self._mesh(), device=device, backend=backend, timeout=self.options.timeout)
+        if self.comm is None:
+            timeout, shares = self.options.timeout, self.options.transport == "auto"
+            self.comm = CommContext(self._mesh(), device=device, backend=backend, timeout=timeout, share_memory=shares)
 
     @torch.inference_mode(False)
     def shard(

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_yafsdp._torch_compat import has_load_hooks, loading_code_of, tree_map_only
 from lightning_yafsdp.checkpoint.lazy import LazyTensor
-from lightning_yafsdp.engine.optimizer import shard_state, split_like
+from lightning_yafsdp.engine.optimizer_state import shard_state, split_like
 from lightning_yafsdp.tensor import ShardedTensor
 
 

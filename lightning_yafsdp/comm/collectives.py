@@ -35,11 +35,16 @@ class Collectives(ABC):
     ) -> None:
         self._group, self._replica_group = shard_group, replica_group
         self._rank, self._size = shard_group.rank(), shard_group.size()
+        self._send, self._recv = shard_group.send, shard_group.recv  # The engine patches these later.
 
     def allocate(self, count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        """Return zeroed memory for shards and buffers. It outlives a step, so it must not be an inference tensor."""
+        """Return zeroed memory that outlives a step, and so must not be an inference tensor."""
         with torch.inference_mode(False):
             return torch.zeros(count, dtype=dtype, device=device)
+
+    def allocate_source(self, count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        """The same for what a rank sends: the `shard` of an all-gather, and the `full` of a reduce-scatter."""
+        return self.allocate(count, dtype, device)
 
     @abstractmethod
     def all_gather(self, full: torch.Tensor, shard: torch.Tensor) -> None:
@@ -71,6 +76,23 @@ class Collectives(ABC):
     def gather_tensor(self, local: torch.Tensor, span: Span) -> torch.Tensor:
         """Return one full tensor, in new memory."""
         return gather_tensor(local, span, self._group, self._rank)
+
+    def all_to_all(
+        self, received: dict[int, torch.Tensor], sent: dict[int, torch.Tensor], device: torch.device
+    ) -> None:
+        """Exchange flat tensors of any sizes with some of the other ranks."""
+        pending = [self._recv([as_bytes(tensor)], source, 0) for source, tensor in received.items()]
+        pending += [self._send([as_bytes(tensor)], target, 0) for target, tensor in sent.items()]
+        for work in pending:
+            work.wait()
+
+    # These two are for a transport that has connections besides the process groups.
+
+    def abort(self) -> None:  # noqa: B027
+        """Make pending and later collectives raise. Any thread may call this."""
+
+    def close(self) -> None:  # noqa: B027
+        pass
 
     def _sum_over_replicas(self, total: torch.Tensor) -> int:
         """Return the number of replicas."""
@@ -116,6 +138,13 @@ class NativeCollectives(Collectives):
                 else:  # A GPU's kernel casts as it reads, and needs no temporary.
                     torch.sum(received, 0, dtype=part.dtype, out=part).div_(self._size)
 
+    def all_to_all(
+        self, received: dict[int, torch.Tensor], sent: dict[int, torch.Tensor], device: torch.device
+    ) -> None:
+        nothing = torch.empty(0, dtype=torch.uint8, device=device)
+        lists = ([as_bytes(each.get(rank, nothing)) for rank in range(self._size)] for each in (received, sent))
+        dist.all_to_all(*lists, group=self._group)
+
     def _reduce_in_place(self, shard: torch.Tensor, full: torch.Tensor, accumulate: bool) -> None:
         total = self._own_chunk(full)
         self._sum_chunks(total, full)
@@ -152,7 +181,6 @@ class DirectCollectives(Collectives):
         self, shard_group: dist.ProcessGroup, replica_group: dist.ProcessGroup | None, *, within_node: bool
     ) -> None:
         super().__init__(shard_group, replica_group, within_node=within_node)
-        self._send, self._recv = shard_group.send, shard_group.recv  # The engine patches these later.
         # In each round every rank sends to one peer and receives from another.
         self._rounds = [((self._rank + n) % self._size, (self._rank - n) % self._size) for n in range(1, self._size)]
 
@@ -168,7 +196,7 @@ class DirectCollectives(Collectives):
         self, chunk: int, dtype: torch.dtype, sum_dtype: torch.dtype, accumulate: bool, limit: int
     ) -> int:
         if dtype.itemsize == 2:  # One chunk, and then one block in the shard's dtype.
-            return 2 * chunk + 8 * min(chunk, _BLOCK)
+            return 2 * chunk + block_bytes(chunk)
         # A shard that is about to be overwritten can receive.
         return chunk * dtype.itemsize if self._rounds and accumulate else 0
 
@@ -181,27 +209,45 @@ class DirectCollectives(Collectives):
                 own.add_(self._exchange(chunks[target], target, inbox, source))
             _store_mean(shard, own, self._size, accumulate=accumulate)
             return
-        block = staging[own.nbytes :].view(shard.dtype)
-        terms = [own]
+        block, terms = staging[own.nbytes :], [own]
         for target, source in self._rounds:
-            self._add_blocks(shard, [*terms, self._exchange(chunks[target], target, inbox, source)], block, accumulate)
+            terms.append(self._exchange(chunks[target], target, inbox, source))
+            add_mean(shard, terms, self._size, block, accumulate=accumulate)
             terms, accumulate = [], True
         if terms:
-            self._add_blocks(shard, terms, block, accumulate)
+            add_mean(shard, terms, self._size, block, accumulate=accumulate)
 
     def _exchange(self, outgoing: torch.Tensor, target: int, inbox: torch.Tensor, source: int) -> torch.Tensor:
         for work in (self._recv([inbox], source, 0), self._send([outgoing], target, 0)):
             work.wait()
         return inbox
 
-    def _add_blocks(self, shard: torch.Tensor, terms: list[torch.Tensor], block: torch.Tensor, add: bool) -> None:
-        """Store or add the share that 16-bit terms have in the mean. `add_` would cast each into a temporary."""
-        for part, first, *others in zip(*(tensor.split(_BLOCK) for tensor in (shard, *terms)), strict=True):
-            wide = block[: part.numel()]
-            if not add:
-                part.copy_(first).div_(self._size)
-            for term in (first, *others) if add else others:
-                part.add_(wide.copy_(term), alpha=1 / self._size)
+
+def block_bytes(chunk: int) -> int:
+    """The staging memory that `add_mean` needs for 16-bit terms."""
+    return 8 * min(chunk, _BLOCK)
+
+
+def add_mean(
+    shard: torch.Tensor, terms: list[torch.Tensor], count: int, staging: torch.Tensor, *, accumulate: bool
+) -> None:
+    """On the CPU, store or add the share that these terms have in a mean of `count` terms.
+
+    16-bit terms are cast in `staging`, because `add_` would cast each into a temporary.
+    """
+    if terms[0].dtype == shard.dtype:
+        if not accumulate:
+            torch.div(terms[0], count, out=shard)
+        for term in terms if accumulate else terms[1:]:
+            shard.add_(term, alpha=1 / count)
+        return
+    block = staging.view(shard.dtype)
+    for part, first, *others in zip(*(tensor.split(_BLOCK) for tensor in (shard, *terms)), strict=True):
+        wide = block[: part.numel()]
+        if not accumulate:
+            part.copy_(first).div_(count)
+        for term in (first, *others) if accumulate else others:
+            part.add_(wide.copy_(term), alpha=1 / count)
 
 
 def _store_mean(shard: torch.Tensor, total: torch.Tensor, count: int, *, accumulate: bool) -> None:

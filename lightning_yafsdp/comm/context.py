@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_yafsdp._torch_compat import all_process_groups, nccl_options
+from lightning_yafsdp.comm import shared_memory
 from lightning_yafsdp.comm.accelerator import AcceleratorStreams
 from lightning_yafsdp.comm.collectives import Collectives, DirectCollectives, NativeCollectives, as_bytes
 from lightning_yafsdp.comm.errors import SEE_DOCS
@@ -40,7 +41,9 @@ def collectives_for(backend: str, device: torch.device) -> type[Collectives]:
 class CommContext:
     """All ranks create it together. If a wait in one of its methods fails, the error names the rank at fault."""
 
-    def __init__(self, mesh: Mesh, *, device: torch.device, backend: str, timeout: timedelta) -> None:
+    def __init__(
+        self, mesh: Mesh, *, device: torch.device, backend: str, timeout: timedelta, share_memory: bool = True
+    ) -> None:
         self.mesh, self.device, self.timeout = mesh, device, timeout
         backend = backend.lower()
         self.rank = dist.get_rank()
@@ -70,10 +73,18 @@ class CommContext:
         reset_store_barrier(run_id)
         # NCCL connects at a communicator's first use, which blocks the host. That must not happen inside a step.
         self.broadcast(torch.zeros(1, device=device), "the first collective")
+        if transport is DirectCollectives and mesh.shards_within_node and mesh.shard_size > 1:
+            with self.waiting_for("the other ranks to share their memory"):
+                shared = shared_memory.connect(shard_group, replica_group, timeout, wanted=share_memory)
+            self.collectives = shared or self.collectives
 
     def allocate(self, count: int, dtype: torch.dtype) -> torch.Tensor:
         """Return zeroed memory that the collectives will read or write."""
         return self.collectives.allocate(count, dtype, self.device)
+
+    def allocate_source(self, count: int, dtype: torch.dtype) -> torch.Tensor:
+        """The same for weight shards and gradient buffers, which other ranks may read in place."""
+        return self.collectives.allocate_source(count, dtype, self.device)
 
     def negotiate(self, own: NegotiationState) -> NegotiationState:
         with self.must_complete(), self.waiting_for(f"the other ranks while {own.winner.label}"):
@@ -155,9 +166,11 @@ class CommContext:
         self.watchdog.close()
         if failed:
             abort.abort_gloo(self._groups)
+            self.collectives.abort()
             self._abort_nccl(self._groups)  # Destroying a communicator in the usual way needs its other ranks.
         self.watchdog.peer_monitor.close()
         self.streams.close()
+        self.collectives.close()
         for group in self._groups:
             with contextlib.suppress(ValueError):  # The user has destroyed all groups.
                 dist.destroy_process_group(group)
@@ -170,6 +183,7 @@ class CommContext:
         aborted before that."""
         assert dist.group.WORLD is not None
         abort.abort_gloo([*self._groups, dist.group.WORLD] if everything else self._training_groups)
+        self.collectives.abort()
         self.streams.abandon()
         if everything:
             self._abort_nccl(all_process_groups())

@@ -71,6 +71,7 @@ class NegotiationState(NamedTuple):
     signals: int = 0  # a bit for each OS signal, such as SIGTERM, that has reached some rank
     arrivals: dict[UserCall, int] | None = None  # a bit for each rank that is at the call
     claims: Intervals | None = None  # the intersection of the ranks' intervals
+    shared: dict[Any, Any] | None = None  # the union of the entries that the ranks sent along
 
     @property
     def unanimous(self) -> bool:
@@ -86,6 +87,7 @@ class NegotiationState(NamedTuple):
             self.signals | other.signals,
             _merged(self.arrivals, other.arrivals, operator.or_),
             _merged(self.claims, other.claims, lambda a, b: (max(a[0], b[0]), min(a[1], b[1]))),
+            _merged(self.shared, other.shared, lambda own, _: own),
         )
 
     def ready_calls(self) -> list[UserCall]:

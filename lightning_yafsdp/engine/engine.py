@@ -39,10 +39,12 @@ from lightning_yafsdp.engine.backward import BackwardHooks
 from lightning_yafsdp.engine.claims import CHECK_PERIOD, CHECKED_STEPS, UnshardedParams
 from lightning_yafsdp.engine.differences import RUNNING_STATISTIC
 from lightning_yafsdp.engine.forward import LayerRunner
+from lightning_yafsdp.engine.generation import NoGradPasses
 from lightning_yafsdp.engine.grad_buffers import GradBuffers
 from lightning_yafsdp.engine.memory_budget import Announce, MemoryBudget
 from lightning_yafsdp.engine.mixed_precision import LowPrecisionGathers
-from lightning_yafsdp.engine.optimizer import OptimizerHooks, sharded_like
+from lightning_yafsdp.engine.optimizer import OptimizerHooks
+from lightning_yafsdp.engine.optimizer_state import sharded_like
 from lightning_yafsdp.engine.patches import patch_torch_for_run
 from lightning_yafsdp.engine.scheduler import Phase, Scheduler
 from lightning_yafsdp.engine.slow_path import RunCommunicator
@@ -104,7 +106,15 @@ class Engine:
         self.scheduler = scheduler = Scheduler(state, self.weights, self.grads, comm)
         self.backward = BackwardHooks(state, self.grads, scheduler)
         self.optimizer_hooks = OptimizerHooks(
-            state, self.weights, self.grads, scheduler, self.backward, comm, self._begin_update, self._end_update
+            state,
+            self.weights,
+            self.grads,
+            scheduler,
+            self.backward,
+            comm,
+            warnings,
+            self._begin_update,
+            self._end_update,
         )
         has_low_precision = any(flat.is_autocast_only for flat in state.flats)
         self._precision = LowPrecisionGathers(state, scheduler, comm.device) if has_low_precision else None
@@ -113,8 +123,10 @@ class Engine:
             self.budget = MemoryBudget(
                 options, len(stack), module, state, self.weights, self.grads, scheduler, comm, settings.announce
             )
+        reshards = options.zero_stage == 3 and len(stack) > 2 and comm.mesh.shard_size > 1
+        self._no_grad = NoGradPasses(self.budget, warnings, reshards=reshards)
         policies = {layer.name: self._recompute_policy(position) for position, layer in enumerate(stack)}
-        parts = state, self.weights, scheduler, self.backward, self._precision, comm
+        parts = state, self.weights, scheduler, self.backward, self._precision, self._no_grad, comm
         self._layer_runners = [LayerRunner(layer, *parts, recompute=policies.get(layer.name)) for layer in self.layers]
         self._module_buffers = module_buffers.track(module, comm)
         self._unsharded_params = UnshardedParams(module)
@@ -136,6 +148,7 @@ class Engine:
             self.state.differences.check_assignments()
         if self._precision is not None:
             self._precision.begin_step()
+        self._no_grad.begin_step(batch, training=training)
         if training:
             self._begin_training_step(batch, broadcast_buffers)
         elif broadcast_buffers:
@@ -159,6 +172,7 @@ class Engine:
         self.backward.track_backward_pass()
         if self.budget is not None:
             self.budget.end_batch()
+        self._no_grad.end_training_batch()
         if self._batches % CHECK_PERIOD < CHECKED_STEPS or not more_to_come:
             self._unsharded_params.claim_equal(self.state.claims)
         self._batches += 1

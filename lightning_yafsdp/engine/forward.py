@@ -25,6 +25,7 @@ from lightning_yafsdp.engine import direct_grad, validation
 from lightning_yafsdp.engine.activation_checkpoint import Observer, RecomputePolicy, call_with_recompute
 from lightning_yafsdp.engine.backward import BackwardHooks, PostBackwardFunction, current_phase
 from lightning_yafsdp.engine.differences import CHANGED_BEFORE_BACKWARD, Differences
+from lightning_yafsdp.engine.generation import NoGradPasses
 from lightning_yafsdp.engine.mixed_precision import LowPrecisionGathers, cast_inputs
 from lightning_yafsdp.engine.scheduler import Phase, Scheduler
 from lightning_yafsdp.engine.state import ParamState, ShardedModelState
@@ -48,13 +49,14 @@ class LayerRunner:
         scheduler: Scheduler,
         backward: BackwardHooks,
         precision: LowPrecisionGathers | None,
+        no_grad: NoGradPasses,
         comm: CommContext,
         *,
         recompute: RecomputePolicy | None,
     ) -> None:
         self._layer, self._weights, self._scheduler, self._backward = layer, weights, scheduler, backward
         self._precision, self._comm, self._recompute, self._differences = precision, comm, recompute, state.differences
-        self._running, self._param_dtype = state.running_layers, state.plan.dtypes.param
+        self._running, self._param_dtype, self._no_grad = state.running_layers, state.plan.dtypes.param, no_grad
         # The graph holds this. A method would make a cycle through the layer, which the garbage collector cannot see.
         self._unshard_param = partial(_unshard_param, backward, scheduler, weights)
         self._modules = layer.own_modules()
@@ -93,6 +95,10 @@ class LayerRunner:
         """All-gather, bind, run and unbind. A recomputation in backward comes here too, of the layer or of a `part`."""
         self._backward.track_backward_pass(self._layer.name)
         phase = current_phase()
+        if torch.is_grad_enabled():
+            self._no_grad.note_call_with_gradients()
+        elif self._layer.stacked and not self._running:
+            self._no_grad.note_call(self, self._layer.name)
 
         # Wait for this layer's all-gather, and start those of the next layers.
         for unit in self._units:

@@ -60,15 +60,15 @@ class _Buffer:
 class _Scratch:
     """Memory that jobs use one after another. It grows to the largest size that is asked for."""
 
-    def __init__(self, comm: CommContext) -> None:
-        self._comm, self.memory = comm, comm.allocate(0, torch.uint8)
+    def __init__(self, comm: CommContext, *, is_sent: bool = False) -> None:
+        self._comm, self._is_sent, self.memory = comm, is_sent, comm.allocate(0, torch.uint8)
         self.last_job: Job | None = None
 
     def take(self, count: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
         if (size := count * dtype.itemsize) > self.memory.numel():
             self._comm.join(Wait.MEMORY_IDLE)
             self.memory = self._comm.allocate(0, torch.uint8)  # Free the old memory before the new is allocated.
-            self.memory = self._comm.allocate(size, torch.uint8)
+            self.memory = (self._comm.allocate_source if self._is_sent else self._comm.allocate)(size, torch.uint8)
         return self.memory[:size].view(dtype)
 
 
@@ -92,7 +92,7 @@ class GradBuffers:
         # The fp32 sums of 16-bit weights' gradients, until they are rounded. An all-reduce may still use the other one.
         self._sums = [_Scratch(comm) for _ in range(min(2, comm.mesh.replicas))]
         # This rank sends zeros from here if the schedule has a reduce-scatter while another unit occupies the buffer.
-        self._zeros = _Scratch(comm)
+        self._zeros = _Scratch(comm, is_sent=True)
         # These two ordered sets are the same on all ranks.
         self._reduced_in_pass: dict[FlatParam, None] = {}
         self._awaiting_all_reduce: dict[FlatParam, None] = {}
@@ -323,8 +323,8 @@ class GradBuffers:
         size = costs.shared_gradient_bytes(replace(self._state.plan, units=tuple(plans)))
         if move or size != self._shared.numel():
             self._shared = root.memory  # Free the old memory before the new is allocated.
-            self._shared = self._comm.allocate(size, torch.uint8)
-        root.memory, root.overlapping = self._comm.allocate(sizes[root], torch.uint8), [root]
+            self._shared = self._comm.allocate_source(size, torch.uint8)
+        root.memory, root.overlapping = self._comm.allocate_source(sizes[root], torch.uint8), [root]
         for unit in self._state.units[1:]:
             buffer = self._buffer_of[unit]
             buffer.start = start = size - sizes[buffer] if unit.plan.buffer else 0

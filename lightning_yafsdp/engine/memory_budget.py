@@ -17,13 +17,13 @@ from lightning_yafsdp.engine import memory_tracker
 from lightning_yafsdp.engine.activation_checkpoint import Observer, RecomputePolicy
 from lightning_yafsdp.engine.grad_buffers import GradBuffers
 from lightning_yafsdp.engine.memory_tracker import AllocatorTracker, OperatorTracker, Timeline
-from lightning_yafsdp.engine.optimizer import ElementwiseAdapter
+from lightning_yafsdp.engine.optimizer_state import ElementwiseAdapter
 from lightning_yafsdp.engine.scheduler import Scheduler
 from lightning_yafsdp.engine.state import ShardedModelState
 from lightning_yafsdp.engine.weight_buffers import WeightBuffers
 from lightning_yafsdp.options import Options
 from lightning_yafsdp.plan import costs
-from lightning_yafsdp.plan.budget import MemoryPlan, MemoryProfile, choose, format_size
+from lightning_yafsdp.plan.budget import MemoryPlan, MemoryProfile, choose, format_size, most_kept
 from lightning_yafsdp.tensor import ShardedTensor
 
 Announce = Callable[[str], None]
@@ -60,6 +60,8 @@ class MemoryBudget:
         self._needs: tuple[int, ...] | None = None
         # The largest peaks so far. See `MemoryProfile`.
         self._passes, self._update = [0] * (layers + 1), 0
+        self._no_grad = 0  # the same for repeated passes without gradients, if a measured batch had any
+        self._kept_without_grad: int | None = None  # during such passes
         # These belong to the batch that is being measured.
         self._timeline: Timeline | None = None
         self._measuring = ExitStack()
@@ -71,7 +73,10 @@ class MemoryBudget:
     def must_measure(self, batch: Any) -> bool:
         if self._timeline is not None:  # LBFGS runs the step again.
             return False
-        return self._needs != self._current_needs() or not self._sizes.covers(_BatchSizes.of(batch))
+        return self._needs != self._current_needs() or not self.covers(batch)
+
+    def covers(self, batch: Any) -> bool:
+        return self._sizes.covers(_BatchSizes.of(batch))
 
     def begin_measuring(self, batch: Any) -> None:
         """All ranks must call this if any must measure its batch."""
@@ -85,7 +90,31 @@ class MemoryBudget:
         self._timeline = Timeline(self._tracker, self._layers)
         self._measuring.callback(self._timeline.close)
 
+    def begin_no_grad_pass(self) -> None:
+        """No activations are held, so their memory can keep more units gathered. Each rank decides that alone."""
+        profile, before = self.profile, self._kept_without_grad
+        if self._timeline is not None or profile is None:
+            self._kept_without_grad = self.choice.kept
+            return
+        # If none was measured, a pass without gradients needs no more than one that recomputes every layer.
+        needed, now = self._no_grad or profile.passes[-1], self.choice.kept if before is None else before
+        if isinstance(self._tracker, AllocatorTracker):  # A key-value cache may outgrow the one that was measured.
+            in_use = self._tracker.in_use_before + self._tracker.live
+            needed = max(needed, 2 * (in_use - profile.lasting - profile.weight_buffers[now]))
+        kept = max(self.choice.kept, most_kept(profile, self._budget, needed))
+        self._kept_without_grad = kept if before is None else min(kept, before)
+        self._keep_gathered(self._kept_without_grad, now)
+
+    def end_no_grad(self) -> None:
+        now, self._kept_without_grad = self._kept_without_grad, None
+        if now is not None and self._timeline is not None:
+            peaks = self._above_lasting(self._timeline)
+            self._passes, self._no_grad = list(map(max, self._passes, peaks)), max(self._no_grad, peaks[-1])
+        if now is not None:
+            self._keep_gathered(self.choice.kept, now)
+
     def begin_update(self) -> None:
+        self.end_no_grad()
         if self._timeline is None:
             return
         self._passes = list(map(max, self._passes, self._above_lasting(self._timeline)))
@@ -98,6 +127,7 @@ class MemoryBudget:
             self._update = max(self._update, self._above_lasting(self._timeline)[-1])
 
     def end_batch(self) -> None:
+        self.end_no_grad()
         if self._timeline is None:
             return
         self._passes = list(map(max, self._passes, self._above_lasting(self._timeline)))
@@ -109,8 +139,8 @@ class MemoryBudget:
         incomplete |= bool(self._state.needs_full_precision)
         # What was allocated for gradients during this batch was missing from its earlier peaks.
         incomplete |= self._gradient_bytes() != self._gradient_bytes_before
-        incomplete_anywhere, *self._largest_inputs = self._agree(
-            "sizing the layers", [incomplete, *self._largest_inputs]
+        incomplete_anywhere, self._no_grad, *self._largest_inputs = self._agree(
+            "sizing the layers", [incomplete, self._no_grad, *self._largest_inputs]
         )
         self._needs = None if incomplete_anywhere else self._current_needs()
         if not incomplete_anywhere:
@@ -174,9 +204,13 @@ class MemoryBudget:
         return MemoryProfile(lasting=lasting, passes=passes, update=update, weight_buffers=buffers)
 
     def _apply(self, choice: MemoryPlan) -> None:
-        if choice.kept != self.choice.kept:
-            self._weights.keep_gathered(choice.kept)
+        self._keep_gathered(choice.kept, self.choice.kept)
         self.choice = choice
+
+    def _keep_gathered(self, count: int, before: int) -> None:
+        if count != before:
+            self._scheduler.end_pass()  # Its schedule counts on the present buffers.
+            self._weights.keep_gathered(count)
 
     def _announce(self, profile: MemoryProfile) -> None:
         choice, before, self._announced = self.choice, self._announced, self.choice

@@ -1,17 +1,12 @@
-"""The optimizer's step: wait for the other ranks, step on the local shards, and mark the gathered weights as stale.
-
-Any optimizer can step on ShardedTensors, at the cost of a Python dispatch for each operator. An *adapter* gives an
-optimizer of a known kind a faster way for the duration of one step.
-"""
+"""The optimizer's step: wait for the other ranks, step on the local shards, and mark the gathered weights as stale."""
 
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-from torch import optim
 from torch.optim import Optimizer
 
 from lightning_yafsdp import _torch_compat as compat
@@ -21,7 +16,10 @@ from lightning_yafsdp.comm.streams import Wait
 from lightning_yafsdp.engine import validation
 from lightning_yafsdp.engine.backward import BackwardHooks
 from lightning_yafsdp.engine.grad_buffers import GradBuffers
+from lightning_yafsdp.engine.matrix_optimizers import MatrixOwners, is_known
+from lightning_yafsdp.engine.optimizer_state import OptimizerAdapter, adapter_for, shard_state
 from lightning_yafsdp.engine.scheduler import Scheduler
+from lightning_yafsdp.engine.slow_path_warnings import SlowPathWarnings
 from lightning_yafsdp.engine.state import ParamState, ShardedModelState
 from lightning_yafsdp.engine.weight_buffers import WeightBuffers
 from lightning_yafsdp.tensor import ShardedTensor, provenance
@@ -39,6 +37,7 @@ class OptimizerHooks:
         scheduler: Scheduler,
         backward: BackwardHooks,
         comm: CommContext,
+        warnings: SlowPathWarnings,
         on_begin_update: Callable[[], None],
         on_end_update: Callable[[], None],
     ) -> None:
@@ -51,6 +50,9 @@ class OptimizerHooks:
         self._handles: list[torch.utils.hooks.RemovableHandle] = []
         self._caller_before: Caller | None = None  # It is set only while the optimizer may write to the shards.
         self._adapter: OptimizerAdapter | None = None
+        self._warnings = warnings
+        self._owners_of: dict[Optimizer, MatrixOwners] = {}
+        self._owners: MatrixOwners | None = None  # of the update that is under way
         self._agreed_for: Optimizer | None = None  # The ranks have passed the barrier of its next update already.
         # The next step's first all-gathers start right after the update that was the last to change a weight before.
         self._last_update: tuple[Optimizer, int] | None = None
@@ -92,7 +94,8 @@ class OptimizerHooks:
         """Lightning runs forward and backward inside the step, as its closure. The update begins after that."""
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         adapter = adapter_for(optimizer)
-        if not callable(closure) and adapter is None:  # An unknown optimizer may not call a closure that we add.
+        # An unknown optimizer may not call a closure that we add.
+        if not callable(closure) and adapter is None and not is_known(optimizer):
             self._begin_update(optimizer, adapter)
             return None
 
@@ -106,7 +109,7 @@ class OptimizerHooks:
             return (args[0], run_closure, *args[2:]), kwargs
         return args, kwargs | {"closure": run_closure}
 
-    def _begin_update(self, optimizer: Optimizer, adapter: "type[OptimizerAdapter] | None") -> None:
+    def _begin_update(self, optimizer: Optimizer, adapter: type[OptimizerAdapter] | None) -> None:
         if self._caller_before is not None:  # A subclass's step calls its base's.
             return
         params = self._params_of(optimizer)
@@ -120,16 +123,30 @@ class OptimizerHooks:
         self._comm.join(Wait.SHARD_SENT)
         self.is_updating = True
         self._on_begin()
-        if adapter is not None:  # Its writes bypass ShardedTensor, which would otherwise do what follows.
-            updated = [t for group in optimizer.param_groups for t in group["params"] if t.grad is not None]
-            self._adapter = adapter(optimizer)
-            if not optimizer.defaults.get("fused"):  # torch's fused kernels count no version.
-                torch.autograd.graph.increment_version(updated)
-            for param in filter(None, map(self._state.by_tensor.get, updated)):
-                self._weights.mark_stale(param.flat)
         communicator = self._state.context.communicator
+        if adapter is not None:
+            self._adapter = adapter(optimizer)
+            self._note_writes(optimizer, [param for param in params if param.sharded.grad is not None])
+        else:
+            self._owners = self._matrix_owners(optimizer)
+            self._note_writes(optimizer, self._owners.choose(params))
         self._caller_before, communicator.caller = communicator.caller, Caller.UPDATE
         communicator.optimizer_name = type(optimizer).__name__
+        if self._owners is not None:
+            self._owners.begin_update()
+
+    def _matrix_owners(self, optimizer: Optimizer) -> MatrixOwners:
+        if optimizer not in self._owners_of:
+            parts = self._state, self._scheduler, self._comm, self._warnings
+            self._owners_of[optimizer] = MatrixOwners(optimizer, *parts)
+        return self._owners_of[optimizer]
+
+    def _note_writes(self, optimizer: Optimizer, params: list[ParamState]) -> None:
+        """These writes bypass ShardedTensor, which would otherwise do this."""
+        if not optimizer.defaults.get("fused"):  # torch's fused kernels count no version.
+            torch.autograd.graph.increment_version([param.sharded for param in params])
+        for flat in {param.flat for param in params}:
+            self._weights.mark_stale(flat)
 
     def _post_step(self, optimizer: Optimizer, *_: Any) -> None:
         self._end_update(prefetched=self._prefetched)
@@ -139,6 +156,9 @@ class OptimizerHooks:
     def _end_update(self, prefetched: tuple[int, ...] = ()) -> None:
         if self._adapter is not None:
             self._adapter.restore()
+        if self._owners is not None:
+            self._owners.end_update()
+            self._owners = None
         self.is_updating = False
         if self._caller_before is None:
             return
@@ -156,11 +176,14 @@ class OptimizerHooks:
     def clean_up_step(self) -> None:
         """Call this after a step in any case. If the step has raised, its post-hook has not run."""
         self._state.progress.is_torn |= self._caller_before is not None
-        self._agreed_for = None
+        if self._owners is not None:
+            self._owners.abandon_update()
+        self._agreed_for = self._owners = None
         self._end_update()
 
     def close(self) -> None:
         self.clean_up_step()
+        self._owners_of.clear()
         for handle in self._handles:
             handle.remove()
 
@@ -242,105 +265,3 @@ def _numbers_in(values: Iterable[Any]) -> Iterator[float]:
             yield from _numbers_in(value)
         elif type(value) is torch.Tensor and value.is_cpu and value.numel() == 1:
             yield value.item()
-
-
-class OptimizerAdapter(Protocol):
-    """Creating one changes the optimizer so that its update writes straight to the local shards."""
-
-    @staticmethod
-    def applies(optimizer: Optimizer) -> bool: ...
-
-    def __init__(self, optimizer: Optimizer) -> None: ...
-
-    def restore(self) -> None:
-        """Give the optimizer back its parameters, and its state as ShardedTensors."""
-
-
-class ElementwiseAdapter:
-    """Hands an elementwise optimizer the plain, flat local shards of its parameters, gradients and state."""
-
-    STOCK = (
-        *(optim.Adam, optim.SGD, optim.RMSprop, optim.Adagrad, optim.Adadelta),  # AdamW is an Adam.
-        *(optim.Adamax, optim.NAdam, optim.RAdam, optim.Rprop, optim.ASGD),
-    )
-
-    @staticmethod
-    def applies(optimizer: Optimizer) -> bool:
-        is_stock = any(compat.steps_like(optimizer, stock) for stock in ElementwiseAdapter.STOCK)
-        return is_stock and not optimizer.defaults.get("differentiable")
-
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer, self._state = optimizer, optimizer.state
-        self._params = [group["params"] for group in optimizer.param_groups]
-        # Each sharded parameter, its local shard, the state that the optimizer sees, and a copy of that from before.
-        self._replaced: list[tuple[ShardedTensor, torch.Tensor, dict[str, Any], dict[str, Any]]] = []
-        self._local_state: dict[torch.Tensor, dict[str, Any]] = defaultdict(dict)
-        groups = [[self._to_local(param) for param in params if param.grad is not None] for params in self._params]
-        optimizer.state = self._local_state  # type: ignore[assignment]
-        for group, params in zip(optimizer.param_groups, groups, strict=True):
-            group["params"] = params
-
-    def restore(self) -> None:
-        self._optimizer.state = self._state
-        for group, params in zip(self._optimizer.param_groups, self._params, strict=False):
-            group["params"] = params
-        for param, local, entries, before in self._replaced:
-            local.grad = None
-            for key, value in entries.items():
-                if key not in before or value is not before[key]:
-                    is_shard = isinstance(value, torch.Tensor) and value.shape == local.shape
-                    self._state[param][key] = ShardedTensor.like(param, value) if is_shard else value
-
-    def _to_local(self, param: torch.Tensor) -> torch.Tensor:
-        if not isinstance(param, ShardedTensor):
-            self._local_state[param] = self._state[param]
-            return param
-        local, local_entries = param.local_shard.tensor, {}
-        if local in self._local_state:  # A group may list a parameter twice. torch only warns of that.
-            return local
-        local.grad = sharded_like(param, "grad", param.grad).local_shard.tensor
-        for key, value in (entries := self._state.get(param, {})).items():
-            entries[key] = value = sharded_like(param, key, value)
-            local_entries[key] = value.local_shard.tensor if isinstance(value, ShardedTensor) else value
-        self._local_state[local] = local_entries
-        self._replaced.append((param, local, local_entries, local_entries.copy()))
-        return local
-
-
-ADAPTERS: tuple[type[OptimizerAdapter], ...] = (ElementwiseAdapter,)
-
-
-def adapter_for(optimizer: Optimizer) -> type[OptimizerAdapter] | None:
-    return next((adapter for adapter in ADAPTERS if adapter.applies(optimizer)), None)
-
-
-# The state of torch's optimizers that is one number per parameter, even where the parameter is one number too.
-_SCALAR_STATE = ("step", "mu_product", "eta", "mu")
-
-
-def shard_state(optimizer: Optimizer) -> None:
-    """Shard each state tensor that has its parameter's shape. Such state was loaded, or made before the sharding."""
-    for param, entries in optimizer.state.items():
-        if isinstance(param, ShardedTensor) and isinstance(entries, dict):
-            for key, value in entries.items():
-                entries[key] = sharded_like(param, key, value)
-
-
-def split_like(param: ShardedTensor, full: torch.Tensor) -> ShardedTensor:
-    """Return a copy of this rank's part of a plain tensor, on the parameter's device."""
-    local = param.local_shard.slice_of(full.detach().to_dense())
-    return ShardedTensor.like(param, local.to(param.device, copy=True))
-
-
-def sharded_like(param: ShardedTensor, key: str, value: Any) -> Any:
-    """Return the value sharded in the same way as the parameter, if it has the parameter's shape."""
-    if isinstance(value, ShardedTensor) and value.local_shard.span is param.local_shard.span and not value.is_view:
-        return value
-    if not isinstance(value, torch.Tensor) or value.shape != param.shape or (not value.ndim and key in _SCALAR_STATE):
-        return value
-    if isinstance(value, ShardedTensor):
-        old, new = value.local_shard, param.local_shard
-        if not value.is_view and old.context.shard_size == new.context.shard_size and old.splits_like(new):
-            return ShardedTensor.like(param, old.tensor.to(param.device))
-        value = value.unsharded()
-    return split_like(param, value)

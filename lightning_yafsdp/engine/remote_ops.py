@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from lightning_yafsdp._torch_compat import tree_leaves
 from lightning_yafsdp.comm.context import CommContext
 from lightning_yafsdp.engine.grad_buffers import GradBuffers
 from lightning_yafsdp.engine.state import ShardedModelState
@@ -20,6 +21,7 @@ class Address(NamedTuple):
     role: Literal["param", "grad", "state"]
     optimizer: int = 0
     key: Any = None
+    leaf: int = 0  # The entry may be a list of tensors.
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,9 +65,9 @@ class RemoteOps:
     def run(self, op: RemoteOp) -> torch.Tensor | None:
         match op:
             case GatherTensor(address):
-                return self.gather(self._find(address), self._state.params[address.param].sharded.local_shard)
+                return self.gather(self._find(address))
             case ReduceTensors(addresses, reduction):
-                return self.reduce([self._find(address) for address in addresses], reduction)
+                return self.reduce([self._find(address).tensor for address in addresses], reduction)
             case UseFullPrecision(flats):
                 for index in flats:
                     self._weights.use_full_precision(self._state.flats[index])
@@ -73,9 +75,9 @@ class RemoteOps:
                 self._grads.widen(self._state.flats[index])
         return None
 
-    def gather(self, local: torch.Tensor, like: LocalShard) -> torch.Tensor:
-        with self._comm.collective(f"the shards of {like.origin}") as collectives:
-            return collectives.gather_tensor(local.to(self._comm.device), like.span).to(local.device)
+    def gather(self, shard: LocalShard) -> torch.Tensor:
+        with self._comm.collective(f"the shards of {shard.origin}") as collectives:
+            return collectives.gather_tensor(shard.tensor.to(self._comm.device), shard.span).to(shard.tensor.device)
 
     def reduce(self, locals_: list[torch.Tensor], reduction: Reduction) -> torch.Tensor:
         with self._comm.collective(f"the other ranks' parts of a {reduction.kind}") as collectives:
@@ -86,15 +88,14 @@ class RemoteOps:
         param = self._state.by_name[shard.origin]
         if shard.is_parameter:
             return Address(param.index, "param")
-        if shard.span is not param.slot.span:
-            return None
         if getattr(param.sharded.grad, "local_shard", None) is shard:
             return Address(param.index, "grad")
         for index, optimizer in enumerate(self._state.optimizers):
             entries = optimizer.state.get(param.sharded)
             for key, value in entries.items() if isinstance(entries, dict) else ():
-                if isinstance(value, ShardedTensor) and value.local_shard is shard:
-                    return Address(param.index, "state", index, key)
+                for leaf, tensor in enumerate(_leaves(value)):
+                    if isinstance(tensor, ShardedTensor) and tensor.local_shard is shard:
+                        return Address(param.index, "state", index, key, leaf)
         return None
 
     def describe(self, address: Address) -> str:
@@ -103,16 +104,21 @@ class RemoteOps:
             return f"the optimizer's {address.key} of {name}"
         return f"{name}.grad" if address.role == "grad" else name
 
-    def _find(self, address: Address) -> torch.Tensor:
+    def _find(self, address: Address) -> LocalShard:
         """Return this rank's local shard of the tensor."""
         param = self._state.params[address.param]
         tensor: Any = param.sharded
         if address.role == "grad":
             tensor = param.sharded.grad
             if tensor is None and param.flat in self._grads.shards:  # This rank is ahead, and has cleared it.
-                return self._grads.shards[param.flat].local(param)
+                return param.sharded.local_shard.like(self._grads.shards[param.flat].local(param))
         elif address.role == "state":
-            tensor = self._state.optimizers[address.optimizer].state.get(param.sharded, {}).get(address.key)
+            entry = self._state.optimizers[address.optimizer].state.get(param.sharded, {}).get(address.key)
+            tensor = dict(enumerate(_leaves(entry))).get(address.leaf)
         if not isinstance(tensor, ShardedTensor):
             raise RuntimeError(f"Another rank reads {self.describe(address)}, which rank {self._comm.rank} lacks.")
-        return tensor.local_shard.tensor
+        return tensor.local_shard
+
+
+def _leaves(entry: Any) -> list[Any]:
+    return tree_leaves(entry) if isinstance(entry, list | tuple | dict) else [entry]

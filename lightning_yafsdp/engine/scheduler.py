@@ -106,13 +106,15 @@ class Scheduler:
         """Have all ranks run the operation, and return its result."""
         return self.request(RequestKind.REMOTE_OP, label, op).result
 
-    def barrier(self, label: str, payload: Any = None, *, maxima: Maxima = lambda: ()) -> NegotiationState:
+    def barrier(
+        self, label: str, payload: Any = None, *, maxima: Maxima = tuple, shared: dict[Any, Any] | None = None
+    ) -> NegotiationState:
         """Wait until all ranks have come with this label.
 
-        The same messages also broadcast rank 0's payload, all-reduce the integers that `maxima` returns, and check the
-        claims that have been made since the last barrier.
+        The same messages also broadcast rank 0's payload, all-reduce the integers that `maxima` returns, merge the
+        ranks' `shared` entries, and check the claims that have been made since the last barrier.
         """
-        return self.request(RequestKind.BARRIER, label, payload, maxima=maxima).agreed
+        return self.request(RequestKind.BARRIER, label, payload, maxima=maxima, shared=shared).agreed
 
     @hidden_from_selective_checkpointing
     def request(
@@ -123,6 +125,7 @@ class Scheduler:
         *,
         maxima: Maxima = tuple,
         claims: Intervals | None = None,
+        shared: dict[Any, Any] | None = None,
     ) -> Outcome:
         """Serve the other ranks until this request wins. Serving may change `maxima`, so it is called each time."""
         self.end_pass()
@@ -133,7 +136,7 @@ class Scheduler:
         if kind == RequestKind.BARRIER and self._state.claims.are_pending:
             claims = self._state.claims.intervals()
         while True:
-            outcome = self._negotiate(request, maxima(), claims=claims)
+            outcome = self._negotiate(request, maxima(), claims=claims, shared=shared)
             winner = outcome.agreed.winner
             if winner.kind == kind and (kind != RequestKind.REMOTE_OP or winner.matches(request)):
                 return outcome

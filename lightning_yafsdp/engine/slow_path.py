@@ -99,7 +99,7 @@ class RunCommunicator(ShardCommunicator):
             full = self._scheduler.run_remote(f"reading {self._remote_ops.describe(address)}", GatherTensor(address))
         else:
             label = f"reading {_describe_temporary(shard)}"
-            full = self._on_all_ranks(label, [shard], optional, lambda: self._remote_ops.gather(shard.tensor, shard))
+            full = self._on_all_ranks(label, [shard], optional, lambda: self._remote_ops.gather(shard))
         if not in_model and self.caller is Caller.HOOK:  # A hook may write it to a file. See Note [Aborting NCCL].
             self._comm.confirm(f"the shards of {shard.origin}")
         return full
@@ -160,11 +160,12 @@ class RunCommunicator(ShardCommunicator):
             return
         if param is not None and param.active_calls and param.flat.is_autocast_only:
             message = messages.OUTSIDE_AUTOCAST
-        elif self.caller is Caller.UPDATE:
-            message = messages.OPTIMIZER_GATHERS
+        elif self.caller is Caller.UPDATE:  # Whether that recurs is known when the update ends.
+            shard.context.first_gather_of_update = shard.context.first_gather_of_update or (shard.origin, reader)
+            return
         else:
             message = messages.OUTSIDE_CALL if param and in_model else messages.READ_IN_FULL
-        self._warnings.warn_once(message, shard.origin, reader=reader, optimizer=self.optimizer_name)
+        self._warnings.warn_once(message, shard.origin, reader=reader)
 
     def _note_full_precision_use(self, param: ParamState, *, is_read_by_model: bool = False) -> bool:
         """Return whether this use makes the flat parameter switch to fp32. See Note [Low-precision all-gathers]."""

@@ -19,9 +19,14 @@ READ_IN_FULL = (
     "need no all-gather."
 )
 OPTIMIZER_GATHERS = (
-    "The optimizer {optimizer} needs all of {name} for {reader}, so every rank gathers it and repeats that work. To "
-    "get back on the fast path, give {optimizer} fewer parameters, and the others to an elementwise optimizer such as "
-    "AdamW. A smaller `shard_size` makes these all-gathers cheaper."
+    "The optimizer {optimizer} needs all of {name} for {reader}, so every rank gathers it and repeats that work. "
+    "The ranks cannot share the work, because {obstacle}. To get back on the fast path, change that, or give "
+    "{optimizer} fewer parameters, and the others to an elementwise optimizer such as AdamW."
+)
+GENERATION = (
+    "{name} runs many times without gradients, as in generation, and each pass all-gathers every layer again. To get "
+    'back on the fast path, set `memory_budget="auto"`, which keeps layers gathered during such passes, or '
+    "`zero_stage=2`, which always does."
 )
 VIEW_KEPT = (
     "A view of {name} outlives its layer's call, so that layer now keeps its weights gathered in memory of its own. To "

@@ -194,7 +194,7 @@ def _unshard_flat(flat: FlatParam, comm: CommContext) -> None:
 
 @torch.no_grad()
 def _initial_shard(plan: FlatPlan, tensors: dict[str, Any], comm: CommContext) -> torch.Tensor:
-    shard = comm.allocate(plan.chunk, plan.dtype)
+    shard = comm.allocate_source(plan.chunk, plan.dtype)
     plain = [s for s in plan.slots if not tensors[s.name].is_meta and not isinstance(tensors[s.name], ShardedTensor)]
     if plain:
         full_flat = comm.allocate(plan.numel, plan.dtype)

@@ -34,7 +34,7 @@ class ParamView:
 
     def __init__(self, param: ParamState, part: torch.Tensor) -> None:
         self.param = param
-        self.tensor = _on_own_storage(part)
+        self.tensor = on_own_storage(part)
         self._storage = self.tensor.untyped_storage()  # This Python object counts as a user once it exists.
         self.storage_id = compat.storage_id(self.tensor)
         self._idle_users = compat.storage_users(self.storage_id)
@@ -339,7 +339,7 @@ def _is_in_use_after_gc(view: ParamView) -> bool:
     return view.is_in_use
 
 
-def _on_own_storage(part: torch.Tensor) -> torch.Tensor:
+def on_own_storage(part: torch.Tensor) -> torch.Tensor:
     """Return a tensor on the same memory, with a use count and a version of its own."""
     storage = part.untyped_storage()
     if storage.device.type == "meta" or not part.numel():  # There is no memory to share.

@@ -61,16 +61,20 @@ def choose(profile: MemoryProfile, budget: int, *, recomputed: int | None = None
     layers, kept = len(profile.passes) - 1, len(profile.weight_buffers) - 1 if keep_all else 0
     counts = range(layers + 1) if recomputed is None else [recomputed]
     for count in counts:
-        spare = budget / HEADROOM - profile.peak(count, kept)
-        if spare >= 0:
-            most = bisect_right(profile.weight_buffers, profile.weight_buffers[kept] + spare) - 1
-            return MemoryPlan(recomputed=count, kept=most)
+        if profile.peak(count, kept) <= budget / HEADROOM:
+            most = most_kept(profile, budget, max(profile.passes[count], profile.update))
+            return MemoryPlan(recomputed=count, kept=max(kept, most))
     fixed = ["activation_checkpointing"] * (counts[-1] < layers) + ["zero_stage"] * keep_all
     raise ValueError(
         f"memory_budget={format_size(budget)} is too small. The least that fits, with {counts[-1]} of {layers} layers "
         f"recomputed, is {format_size(least_budget(profile.peak(counts[-1], kept)))}. Raise it, or use smaller batches "
         "or more ranks" + (f", or leave {' and '.join(fixed)} unset." if fixed else ".")
     )
+
+
+def most_kept(profile: MemoryProfile, budget: int, temporaries: int) -> int:
+    """How many units can stay gathered beside so many bytes of activations. It is -1 if not even the buffers fit."""
+    return bisect_right(profile.weight_buffers, budget / HEADROOM - profile.lasting - temporaries) - 1
 
 
 def least_budget(peak: int) -> int:

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 import torch
 from torch import nn
@@ -17,10 +18,15 @@ from lightning_yafsdp.plan.span import Span
 # In elements. Every view and every rank's chunk then starts on 16 bytes or more, in any dtype, as GPU kernels want.
 ALIGNMENT = 16
 ROOT = "the root unit"
+# Small layers share a unit of up to this many elements, because a collective's latency and host time do not shrink with
+# its size. A stack keeps at least this many units, so that most of its collectives still overlap with computation.
+MAX_SHARED_NUMEL, MIN_UNITS = 1 << 20, 8
 AUTOCAST_MODULES = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}  # by the Trainer's `precision`
 # The dtypes that `param_dtype` casts. An 8-bit weight is quantized, and its module casts it.
 CAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+_Member = tuple[str, nn.Parameter, torch.dtype]  # a parameter with its name, and the dtype in which it is gathered
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -62,7 +68,7 @@ class FlatPlan:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class UnitPlan:
-    """The flat parameters that are unsharded together. Most layers have one."""
+    """The flat parameters that are unsharded together: those of one layer, or of a few small ones."""
 
     name: str
     flats: tuple[FlatPlan, ...]  # trainable ones first
@@ -126,7 +132,7 @@ def make_plan(
         for param, modules in holders.items()
         if dtypes.param and param.dtype in CAST_DTYPES and all(layers_with[m] and _may_cast(m) for m in modules)
     }
-    units: list[UnitPlan] = []
+    members_of: dict[Layer, list[_Member]] = {}
     unassigned = dict(names)
     for layer in layers:
         inside = {module for module in layer.own_modules() if layers_with[module] == 1}
@@ -140,10 +146,14 @@ def make_plan(
             continue
         if dtypes.autocast and not dtypes.param:
             cast |= {param: dtypes.autocast for param in matrices if _only_autocast_reads(param, holders[param], total)}
-        members = [(unassigned.pop(param), param, cast.get(param, param.dtype)) for param in matrices]
+        members_of[layer] = [(unassigned.pop(param), param, cast.get(param, param.dtype)) for param in matrices]
+    units = []
+    for first, *others in _small_layers_together(members_of):
+        name = f"{first.name} to {others[-1].name}" if others else first.name
+        members = [member for layer in (first, *others) for member in members_of[layer]]
         flats = _flats(members, shard_size, dtypes.reduce, is_root=False)
-        is_lookup = isinstance(layer.module, nn.Embedding)
-        units.append(UnitPlan(name=layer.name, flats=flats, buffer=0, is_stacked=layer.stacked, is_lookup=is_lookup))
+        is_lookup = all(isinstance(layer.module, nn.Embedding) for layer in (first, *others))
+        units.append(UnitPlan(name=name, flats=flats, buffer=0, is_stacked=first.stacked, is_lookup=is_lookup))
     members = [(name, param, cast.get(param, param.dtype)) for param, name in unassigned.items()]
     rest = UnitPlan(name=ROOT, flats=_flats(members, shard_size, dtypes.reduce, is_root=True), buffer=None)
     if not all_to_all and dtypes.reduce is None:
@@ -151,6 +161,15 @@ def make_plan(
     return Plan(
         units=(rest, *_assign_buffers(units, reshards)), shard_size=shard_size, dtypes=dtypes, all_to_all=all_to_all
     )
+
+
+def _small_layers_together(members_of: dict[Layer, list[_Member]]) -> Iterator[list[Layer]]:
+    """Yield the layers of each unit. Only neighbours in one stack share a unit."""
+    for parent, run in groupby(members_of, key=lambda layer: layer.name.rpartition(".")[0] if layer.stacked else None):
+        layers = list(run)
+        largest = max(sum(param.numel() for _, param, _ in members_of[layer]) for layer in layers)
+        count = 1 if parent is None else max(1, min(MAX_SHARED_NUMEL // largest, len(layers) // MIN_UNITS))
+        yield from (layers[start : start + count] for start in range(0, len(layers), count))
 
 
 def _large_ends(units: list[UnitPlan]) -> set[str]:
@@ -217,9 +236,8 @@ def _at_least_fp32(dtype: torch.dtype) -> torch.dtype:
 
 
 def _flats(
-    members: list[tuple[str, nn.Parameter, torch.dtype]], shard_size: int, reduce: torch.dtype | None, *, is_root: bool
+    members: list[_Member], shard_size: int, reduce: torch.dtype | None, *, is_root: bool
 ) -> tuple[FlatPlan, ...]:
-    """Each member is a parameter with its name, and the dtype in which it is gathered."""
     kinds: dict[tuple[bool, torch.dtype, torch.dtype], list[tuple[str, torch.Size]]] = {}
     for name, param, gather_dtype in members:
         kinds.setdefault((param.requires_grad, param.dtype, gather_dtype), []).append((name, param.shape))

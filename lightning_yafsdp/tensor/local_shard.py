@@ -107,6 +107,7 @@ class ShardContext:
         self.writes = 0  # An OpTrace is valid only until this count changes.
         self.snapshots: dict[LocalShard, torch.Tensor] = {}  # See `ShardedTensor._snapshot`.
         self.numbers_of_update: list[float] = []  # the Python numbers that the optimizer has used in this update
+        self.first_gather_of_update: tuple[str, str] | None = None  # the parameter, and the operator that needed it
 
     def mark_written(self) -> None:
         """Invalidate all traces and snapshots, because a shard has changed."""

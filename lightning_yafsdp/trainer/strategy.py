@@ -55,6 +55,7 @@ class YaFSDPStrategy(StrategyBase):
             under FSDP2's ``MixedPrecisionPolicy``. Shards and optimizer state keep their dtype.
         reduce_dtype: ``"bfloat16"`` sums gradients over ranks in that dtype. By default, sums are in fp32.
         shard_size: How many ranks one copy of the model is sharded over, or ``"node"``. By default, all.
+        transport: ``"auto"`` lets the CPU ranks of one node share memory. ``"collectives"`` always uses the backend.
         checkpoint_format: ``"file"``, one ordinary .ckpt, or ``"distributed"``, a torch.distributed.checkpoint folder.
         async_checkpoint: Write checkpoints while training goes on.
         timeout: How long a rank waits for the others, in seconds or as a timedelta (``"h:mm:ss"`` in YAML).
@@ -79,6 +80,7 @@ class YaFSDPStrategy(StrategyBase):
         param_dtype: str | torch.dtype | None = None,
         reduce_dtype: str | torch.dtype | None = None,
         shard_size: int | Literal["node"] | None = None,
+        transport: Literal["auto", "collectives"] = "auto",
         checkpoint_format: Literal["file", "distributed"] = "file",
         async_checkpoint: bool = False,
         timeout: float | timedelta = 1800,

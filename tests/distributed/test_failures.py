@@ -17,7 +17,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 import devices
 from lightning_yafsdp import YaFSDPStrategy
 from lightning_yafsdp.checkpoint import save
-from lightning_yafsdp.comm.collectives import DirectCollectives
+from lightning_yafsdp.comm.shared_memory import SharedMemoryCollectives
 from ranks import PATIENCE, make_trainer, rank
 from small_runs import Model, SameBatch, Scenarios, Uneven, batches, step_held_by, weights_after
 
@@ -145,7 +145,7 @@ def test_a_rank_lost_in_a_save_is_named(run, case):
 
 def stall_in_a_transfer():
     """As gloo does when a connection closes in the middle of a message."""
-    DirectCollectives.all_gather = DirectCollectives.reduce_scatter = lambda *_, **__: hang()
+    SharedMemoryCollectives.all_gather = SharedMemoryCollectives.reduce_scatter = lambda *_, **__: hang()
 
 
 def lose_unawares(folder, count, culprit, act, meanwhile):

@@ -24,6 +24,7 @@ from ranks import RankFailure, run_ranks
 SHORT = Program(hidden=(8, 20, 5, 12), steps=3)  # The second update is the first that a prefetch follows.
 ZERO_2 = Program(hidden=(8, 20, 5), steps=1, zero_stage=2)
 OWN_ORDERS = Program(seed=47, hidden=(8, 20, 5, 12, 16, 4), order="own")  # Rank 0 sends zeros twice in a row.
+NEEDS_STAGING = replace(SHORT, steps=1, accumulation=2, transport="collectives")
 REPLICATED = Program(hidden=(8, 20), steps=2, shard_size=1, set_to_none=False)
 
 
@@ -184,7 +185,7 @@ REMOVALS = [
     Removal(Wait.ALL_REDUCED, "GradBuffers.reduce_scatter", "by the all-reduce", MeddlesBetweenTwoReduces, REPLICATED),
     Removal(Wait.BORROWED_MEMORY_FREE, "WeightBuffers._evict_borrower", "by the all-gather of head", SkipsItsHead),
     Removal(Wait.MEMORY_IDLE, "GradBuffers.lay_out", "was given up", Unfreezes, replace(SHORT, frozen=(1,))),
-    Removal(Wait.MEMORY_IDLE, "_Scratch.take", "was given up", program=replace(SHORT, steps=1, accumulation=2)),
+    Removal(Wait.MEMORY_IDLE, "_Scratch.take", "was given up", program=NEEDS_STAGING),
     Removal(Wait.REDUCED, "GradBuffers.finalize_backward", "reads what is written by the reduce-scatter"),
     Removal(*_SHARD_WAIT, "zero_.default writes", ClearsOneGradient, REPLICATED, caller="begin_reduction"),
     Removal(*_SHARD_WAIT, "clone.default reads", KeepsAnOldGradient, REPLICATED, caller="_take_over_users_changes"),

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import programs
 from lightning_yafsdp._torch_compat import storage_id
-from lightning_yafsdp.comm import context
+from lightning_yafsdp.comm import context, shared_memory
 from lightning_yafsdp.comm.collectives import Collectives, NativeCollectives
 from lightning_yafsdp.comm.streams import Streams
 from lightning_yafsdp.plan import costs
@@ -28,6 +28,8 @@ PROGRAMS = {
     "recomputed": Program(steps=STEPS, recomputed=3, direct=True, set_to_none=False),
     "frozen and clipped": Program(steps=STEPS, frozen=(0, 3), clip=0.5),
     "sent directly": Program(steps=STEPS, hidden=(8, 20, 5), set_to_none=False),
+    "shared memory": Program(steps=STEPS, hidden=(8, 20, 5)),
+    "small layers together": Program(steps=STEPS, hidden=(8, 20, 5, 12) * 6 + (4,)),
     "replicated": Program(steps=STEPS, ranks=4, shard_size=2, hidden=(8, 20, 5)),
 }
 
@@ -89,7 +91,7 @@ class Observed(Model):
             self.step.read_back.append(str(func))
 
 
-def observe(program, patch, *, native):
+def observe(program, patch, *, transport):
     model, submit = Observed(program), Streams.submit
 
     def submit_observed(streams, kind, unit, work, *, reason):
@@ -107,7 +109,9 @@ def observe(program, patch, *, native):
         return lambda *args, **kwargs: (model.step and model.step.read_back.append(name), method(*args, **kwargs))[1]
 
     patch.setattr(Streams, "submit", submit_observed)
-    if native:
+    if transport == "sent directly":
+        patch.setattr(shared_memory, "connect", lambda *_, **__: None)
+    elif transport != "shared memory":
         patch.setattr(context, "collectives_for", lambda *_: NativeCollectives)
     for name in ("tolist", "numpy", "cpu"):  # No operator shows these on the CPU.
         patch.setattr(torch.Tensor, name, noting(name))
@@ -132,7 +136,7 @@ def runs():
         for name, program in PROGRAMS.items():
             if program.ranks == count:
                 with pytest.MonkeyPatch.context() as patch:
-                    found[name] = observe(program, patch, native=name != "sent directly")
+                    found[name] = observe(program, patch, transport=name)
         return found
 
     return run_ranks(lambda: work(2), 2, checked=False)[1] | run_ranks(lambda: work(4), 4, checked=False)[1]
@@ -149,6 +153,8 @@ def test_it_sends_what_the_plan_predicts(name, runs):
     )
     if name == "sent directly":
         expected = Counter(send=predicted.total, recv_=predicted.total)
+    elif name == "shared memory":
+        expected = Counter()
     for step in runs[name]["steps"]:
         assert step.sent == expected
         for unit in plan.units:

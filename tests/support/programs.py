@@ -30,6 +30,7 @@ class Program:
     zero_stage: int = 3
     recomputed: int = 0
     shard_size: int | None = None
+    transport: str = "auto"
     direct: bool = False  # Linear writes its gradient straight into the buffer
     optimizer: str = "sgd"
     set_to_none: bool = True
@@ -83,6 +84,7 @@ def draw_program(seed, ranks, *, own):
         set_to_none=draw.random() < 0.7,
         clip=draw.choice([None, None, 0.5]),
         validates=draw.random() < 0.4,
+        transport=draw.choice(["auto", "collectives"]),
     )
 
 
@@ -163,6 +165,7 @@ def trainer_for(program, *, strategy=None, **options):
         zero_stage=program.zero_stage,
         activation_checkpointing=program.recomputed,
         shard_size=program.shard_size,
+        transport=program.transport,
         timeout=120,
     )
     defaults = {

@@ -31,6 +31,7 @@ from torch.utils import _python_dispatch as modes
 from lightning_yafsdp._torch_compat import storage_id, storage_users
 from lightning_yafsdp.comm import context
 from lightning_yafsdp.comm.fault import abort
+from lightning_yafsdp.comm.shared_memory import SharedMemoryCollectives
 from lightning_yafsdp.comm.streams import STREAM_OF, ThreadStreams
 from lightning_yafsdp.engine.weight_buffers import ParamView
 
@@ -307,6 +308,7 @@ def checking():
     """Check every run of the strategy on the CPU that starts inside, and fail at the end if there is a report."""
     checker = Checker()
     make_streams, make_view = context.make_streams, ParamView.__init__
+    wait_until_written = SharedMemoryCollectives._wait_until_written
 
     def make_checked_streams(device):
         return CheckedStreams(checker) if device.type == "cpu" else make_streams(device)
@@ -317,6 +319,13 @@ def checking():
         if _has_bytes(part) and part.numel():
             checker.places[view.storage_id] = _Place(param.name, gather, _extent(part), storage)
 
+    def note_peers_reading(transport, own, *arguments):
+        """Peers read the tensor until the collective ends, as they would through the shard group."""
+        for mode in modes._get_current_dispatch_mode_stack():
+            if isinstance(mode, Recorder):
+                mode._note("another rank", [own], [], transport._group.group_name)
+        return wait_until_written(transport, own, *arguments)
+
     _active.append(checker)
     try:
         with (
@@ -324,6 +333,7 @@ def checking():
             # Aborting a group is meant to get in the way of its jobs.
             mock.patch.object(abort, "abort_gloo", modes._disable_current_modes()(abort.abort_gloo)),
             mock.patch.object(ParamView, "__init__", make_known_view),
+            mock.patch.object(SharedMemoryCollectives, "_wait_until_written", note_peers_reading),
         ):
             yield checker
     finally:

@@ -69,7 +69,6 @@ class Backend final : public c10d::Backend {
   }
   WorkPointer alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) override {
     TORCH_CHECK(inputs.size() == size_t(size_) && outputs.size() == inputs.size(), "one tensor per rank is needed");
-    for (const at::Tensor& input : inputs) TORCH_CHECK(input.numel() == outputs[0].numel(), "only equal parts are simulated");
     return collective("all_to_all", 0, inputs, outputs, options.asyncOp);
   }
   WorkPointer barrier(const c10d::BarrierOptions& options) override {

@@ -84,6 +84,8 @@ class Communicator:
     @torch.inference_mode()
     def run(self, number, kind, detail, inputs, outputs):
         """On the stream's thread. `detail` is a broadcast's root or a reduction's operation."""
+        if kind == "all_to_all":
+            return self._all_to_all(number, inputs, outputs)
         own = torch.cat([_in_memory_order(tensor) for tensor in inputs])
         call = f"{kind}({own.numel()} x {own.dtype}, {detail})"
         messages = self._exchange(number, (call, own.view(torch.uint8).numpy()))
@@ -98,13 +100,20 @@ class Communicator:
             for output, values in zip(outputs, result.chunk(len(outputs)), strict=True):
                 _in_memory_order(output).copy_(values)
 
+    def _all_to_all(self, number, inputs, outputs):
+        parts = [_in_memory_order(tensor).view(torch.uint8).numpy() for tensor in inputs]
+        messages = self._exchange(number, ("all_to_all", parts))
+        for (call, parts), output in zip(messages or (), outputs, strict=False):
+            if call != "all_to_all" or parts[self._rank].size != output.nbytes:
+                simulated_gpu.report(f"order: collective {number} of a communicator differs between ranks: {call}")
+            elif output.numel():
+                _in_memory_order(output).copy_(torch.from_numpy(parts[self._rank]).view(output.dtype))
+
     def _compute(self, kind, detail, values):
         if kind == "broadcast":
             return values[detail]
         if kind == "all_gather":
             return torch.cat(values)
-        if kind == "all_to_all":
-            return torch.cat([each.chunk(self._size)[self._rank] for each in values])
         total = functools.reduce(_OPERATIONS[detail], values)  # It rounds after each rank, as a ring does.
         if detail == int(dist.ReduceOp.AVG):
             total = (total / self._size).to(total.dtype)
