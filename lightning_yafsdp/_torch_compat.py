@@ -185,7 +185,8 @@ _names.expect(torch.library.Library, "_destroy")
 
 # Autograd
 
-_graph_task_id = _get("_C._current_graph_task_id")
+# A number for each backward pass, or -1 outside of one.
+graph_task_id: Callable[[], int] = _get("_C._current_graph_task_id")
 _top_hooks = _get("_C._autograd._top_saved_tensors_default_hooks")
 _pop_hooks = _get("_C._autograd._pop_saved_tensors_default_hooks")
 push_saved_tensor_hooks: Callable[..., None] = _get("_C._autograd._push_saved_tensors_default_hooks")
@@ -201,7 +202,7 @@ PackAndUnpack = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tenso
 
 
 def in_backward() -> bool:
-    return _graph_task_id() != -1
+    return graph_task_id() != -1
 
 
 def entering_backward(note: Callable[[Any, Any, bool], None], replace: Callable[[Any], Any]) -> Callable[..., Any]:

@@ -3,7 +3,6 @@
 import os
 import threading
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -42,10 +41,10 @@ class PostBackwardFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
-        passed_on: list[torch.Tensor | None] = []
+        hooks, passed_on = ctx.hooks, []
         for param, grad in zip(ctx.params, grads, strict=True):
-            if grad is not None and ctx.hooks.may_bypass_autograd(param):
-                ctx.hooks.accumulate_grad(param, grad)
+            if grad is not None and hooks.may_bypass_autograd(param):
+                hooks.accumulate_grad(param, grad)
                 grad = None
             passed_on.append(grad)
         return None, None, None, *passed_on
@@ -63,8 +62,10 @@ class BackwardHooks:
         self._local_loss: provenance.Fingerprint | None = None  # See `note_start`.
         # Autograd holds the callback that ends the current pass, and drops it without a call if the pass raises.
         self._final_callback: weakref.ref[Callable[[], None]] | None = None
+        self._tracked: int | None = None  # the backward pass that was seen last, while it runs
+        self._phase = Phase.BACKWARD  # of that pass
         self._must_finalize = False
-        self._missing_grads: Counter[FlatParam] = Counter()
+        self._missing_grads: dict[FlatParam, int] = {}
         self._deferred_hooks: list[tuple[dict[int, Any], dict[int, Any]]] = []
         self._accumulators = [
             self._hook_accumulator(param)
@@ -76,13 +77,15 @@ class BackwardHooks:
         """On a GPU, autograd runs backward on a thread of its own, while the training thread waits."""
         return (threading.get_ident() == self._thread or compat.in_backward()) and os.getpid() == self._process
 
-    def track_backward_pass(self, used: str = "a sharded tensor") -> None:
-        """Call this first wherever the model or the user enters the engine.
+    def track_backward_pass(self, used: str = "a sharded tensor") -> Phase:
+        """Call this first wherever the model or the user enters the engine. It returns `current_phase()`.
 
         Autograd announces neither the start of a backward pass nor its failure. So this cleans up after a pass that
         has raised, and queues the final callback of a pass that has just started.
         """
-        in_backward = compat.in_backward()
+        if (task := compat.graph_task_id()) == self._tracked and self._refusal is None:
+            return self._phase
+        in_backward = task != -1
         if self._refusal is None and not in_backward and not self.is_on_training_thread():
             self._refusal = wrong_thread_error(used, is_forked=os.getpid() != self._process)
         if self._refusal is not None:
@@ -93,6 +96,10 @@ class BackwardHooks:
             callback = partial(self._on_backward_end)  # a new object, which only autograd holds
             self._final_callback = weakref.ref(callback)
             compat.after_backward(callback)
+        if not in_backward:
+            return Phase.FORWARD
+        self._tracked, self._phase = task, current_phase()
+        return self._phase
 
     def note_start(self, outputs: Sequence[Any], grads: Sequence[Any], create_graph: bool) -> None:
         """DDP does not average a pass that the user starts with `loss.backward()`. Here every pass is averaged, which
@@ -123,18 +130,19 @@ class BackwardHooks:
 
     def may_bypass_autograd(self, param: ParamState) -> bool:
         """Whether a gradient may go straight to the buffer. If not, autograd or the user's hooks must see it first."""
-        self.track_backward_pass()
-        return current_phase() is Phase.BACKWARD and not compat.gradient_hooks(param.sharded)
+        return self.track_backward_pass() is Phase.BACKWARD and not compat.gradient_hooks(param.sharded)
 
     def accumulate_grad(self, param: ParamState, grad: torch.Tensor) -> None:
         """Copy or add this rank's full gradient to the buffer."""
         if not param.sharded.requires_grad:  # It was frozen after the forward pass.
             return
-        grad = grad.unsharded() if isinstance(grad, ShardedTensor) else grad.detach()
+        if type(grad) is not torch.Tensor or grad.requires_grad:
+            grad = grad.unsharded() if isinstance(grad, ShardedTensor) else grad.detach()
         destination, add = self.acquire_grad_buffer(param, grad.dtype)
-        if grad.is_sparse and not add:
-            destination.zero_()
-        destination.add_(grad) if add or grad.is_sparse else destination.copy_(grad)
+        if add:
+            destination.add_(grad)
+        else:
+            destination.zero_().add_(grad) if grad.is_sparse else destination.copy_(grad)
 
     def acquire_grad_buffer(self, param: ParamState, dtype: torch.dtype) -> tuple[torch.Tensor, bool]:
         """Return where to write the parameter's gradient of this dtype, and whether to add to what is there.
@@ -142,6 +150,8 @@ class BackwardHooks:
         If another unit's gradients are still in that buffer, they are reduce-scattered first.
         """
         self._must_finalize = True
+        if (destination := self._grads.next_destination(param, dtype)) is not None:
+            return destination, False
         if self._grads.must_widen(param, dtype):
             index = param.flat.index
             self._scheduler.run_remote(f"widening the gradients of flat parameter {index}", WidenGradients(index))
@@ -167,13 +177,11 @@ class BackwardHooks:
             self._deferred_hooks.append((hooks, dict(hooks)))
             hooks.clear()
         if not flat.unit.is_root:  # The root unit is reduce-scattered once, when the pass is finalized.
-            if flat not in self._missing_grads:
-                self._missing_grads[flat] = sum(other.sharded.requires_grad for other in flat.params)
-            self._missing_grads[flat] -= 1
-            if self._missing_grads[flat] <= 0:
-                del self._missing_grads[flat]
-                if self._grads.is_written(flat):
-                    self._scheduler.reduce_scatter(flat)
+            missing = self._missing_grads.pop(flat, 0) or sum([other.sharded.requires_grad for other in flat.params])
+            if missing > 1:
+                self._missing_grads[flat] = missing - 1
+            elif self._grads.is_written(flat):
+                self._scheduler.reduce_scatter(flat)
         return None if grad is None else (None,)  # Autograd itself accumulates nothing.
 
     def _on_backward_end(self) -> None:
@@ -201,7 +209,7 @@ class BackwardHooks:
             self._grads.finalize_backward(0, all_reduce=False)
 
     def _reset(self) -> None:
-        self._final_callback, self._must_finalize = None, False
+        self._final_callback, self._tracked, self._must_finalize = None, None, False
         self._missing_grads.clear()
         while self._deferred_hooks:
             hooks, contents = self._deferred_hooks.pop()

@@ -13,12 +13,14 @@ from torch import nn
 from torch.autograd import forward_ad
 
 from lightning_yafsdp import _torch_compat as compat
-from lightning_yafsdp.engine.backward import BackwardHooks
+from lightning_yafsdp.engine.backward import BackwardHooks, PostBackwardFunction
 from lightning_yafsdp.engine.state import ParamState
 from lightning_yafsdp.plan.layout import CAST_DTYPES, is_stock
 
 # For a weight with fewer elements, a Python autograd Function costs more than it saves.
 MIN_NUMEL = 1 << 16
+
+_Call = tuple[torch.Tensor, ParamState, BackwardHooks]  # In a tuple, the gathered weight gets no edge in the graph.
 
 
 def pays_off(param: ParamState) -> bool:
@@ -38,38 +40,41 @@ def forward_for(module: nn.Module, param: ParamState, backward: BackwardHooks) -
 
 
 def _linear(module: nn.Linear, param: ParamState, backward: BackwardHooks, input: torch.Tensor) -> torch.Tensor:
-    if _is_bound(module.weight, param):
-        return linear(input, module.weight, module.bias, param, backward)
-    return F.linear(input, module.weight, module.bias)
+    weight, bias = module.weight, module.bias
+    result = linear(input, weight, bias, param, backward) if _is_bound(weight, param) else None
+    return F.linear(input, weight, bias) if result is None else result
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: Any, param: ParamState, backward: BackwardHooks) -> Any:
-    """`F.linear`, where `weight` is the parameter's view of the buffer."""
-    if not (F.linear is compat.stock_linear and _applies(weight, x)):
-        return F.linear(x, weight, bias)
+    """`F.linear`, where `weight` is the parameter's view of the buffer. Return None if this way does not apply."""
+    if not (F.linear is compat.stock_linear and _applies(param, x)):
+        return None
     if torch.is_autocast_enabled(device := x.device.type):
         dtype = torch.get_autocast_dtype(device)
         if weight.dtype != dtype or any(t is not None and t.dtype not in (dtype, torch.float32) for t in (x, bias)):
-            return F.linear(x, weight, bias)
+            return None
         # Autograd must see these casts, which autocast would make inside the Function.
         x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
-    return _DirectLinear.apply(x, weight, bias, param, backward)
+    call = weight, param, backward
+    if param.flat.unit.borrows:
+        return _WeightGradientFirst.apply(_DirectLinear.apply(x, None, bias, call), x, param.sharded, call)
+    return _DirectLinear.apply(x, param.sharded, bias, call)
 
 
 def _embedding(module: nn.Embedding, param: ParamState, backward: BackwardHooks, input: torch.Tensor) -> torch.Tensor:
-    if is_stock(F.embedding) and _is_bound(module.weight, param) and _applies(module.weight, input):
+    if is_stock(F.embedding) and _is_bound(module.weight, param) and _applies(param, input):
         return _DirectEmbedding.apply(input, module.weight, module.padding_idx, param, backward)
     return nn.Embedding.forward(module, input)
 
 
 def _is_bound(weight: torch.Tensor, param: ParamState) -> bool:
     """The layer may have put in a tensor of its own, as `torch.func.functional_call` does."""
-    return getattr(weight, "sharded_param", None) is param.sharded
+    return getattr(weight, "sharded_param", None) is param.sharded and weight.requires_grad
 
 
-def _applies(weight: torch.Tensor, x: torch.Tensor) -> bool:
+def _applies(param: ParamState, x: torch.Tensor) -> bool:
     return (
-        weight.requires_grad
+        param.sharded.requires_grad
         and torch.is_grad_enabled()
         and type(x) in (torch.Tensor, compat.fake_tensor.FakeTensor)
         and not torch.overrides.has_torch_function_unary(x)  # A mode may give the function another meaning.
@@ -94,33 +99,56 @@ def _has_fp32_products(destination: torch.Tensor) -> bool:
     return torch.version.hip is None and torch.cuda.get_device_properties(destination.device).major >= 8
 
 
+def _weight_gradient(ctx: Any, rows: torch.Tensor, x: torch.Tensor) -> torch.Tensor | None:
+    """Write it to the buffer, or return it if autograd must see it."""
+    x = x.reshape(-1, x.shape[-1])
+    if not _may_write_to_buffer(ctx):
+        return rows.t().mm(x)
+    destination, add = ctx.hooks.acquire_grad_buffer(ctx.param, rows.dtype)
+    if destination.dtype == rows.dtype:
+        destination.addmm_(rows.t(), x) if add else torch.mm(rows.t(), x, out=destination)
+    elif not add and ctx.param.flat.plan.may_skip_rounding and _has_fp32_products(destination):
+        torch.mm(rows.t(), x, out_dtype=torch.float32, out=destination)
+    else:
+        destination.add_(rows.t().mm(x)) if add else destination.copy_(rows.t().mm(x))
+    return None
+
+
 class _DirectLinear(torch.autograd.Function):
-    """`F.linear`."""
+    """`F.linear`. The weight's gradient goes to `sharded`, and is not computed if that is None."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weight: Any, bias: Any, param: ParamState, hooks: BackwardHooks) -> Any:
-        ctx.save_for_backward(x, weight if x.requires_grad else None)
-        ctx.param, ctx.hooks = param, hooks
+    def forward(ctx: Any, x: torch.Tensor, sharded: Any, bias: Any, call: _Call) -> Any:
+        weight, ctx.param, ctx.hooks = call
+        ctx.save_for_backward(None if sharded is None else x, weight if x.requires_grad else None)
         # With a bias, linear returns a view, which autograd would not let the caller change in place.
         return F.linear(x, weight, bias).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         x, weight = ctx.saved_tensors
-        rows, x = grad.reshape(-1, grad.shape[-1]), x.reshape(-1, x.shape[-1])
-        grad_x = None if weight is None else rows.mm(weight).view(*grad.shape[:-1], x.shape[-1])
+        if weight is not None and torch.is_grad_enabled() and not weight.requires_grad:  # for a second derivative
+            (weight,) = PostBackwardFunction.apply(ctx.hooks, [ctx.param], [weight.detach()], ctx.param.sharded)
+        rows = grad.reshape(-1, grad.shape[-1])
+        grad_x = None if weight is None else rows.mm(weight).view(*grad.shape[:-1], weight.shape[1])
         grad_bias = rows.sum(0) if ctx.needs_input_grad[2] else None
         del weight  # An all-gather that starts below must find its buffer free.
-        if not _may_write_to_buffer(ctx):
-            return grad_x, rows.t().mm(x), grad_bias, None, None
-        destination, add = ctx.hooks.acquire_grad_buffer(ctx.param, grad.dtype)
-        if destination.dtype == grad.dtype:
-            destination.addmm_(rows.t(), x) if add else torch.mm(rows.t(), x, out=destination)
-        elif not add and ctx.param.flat.plan.may_skip_rounding and _has_fp32_products(destination):
-            torch.mm(rows.t(), x, out_dtype=torch.float32, out=destination)
-        else:
-            destination.add_(rows.t().mm(x)) if add else destination.copy_(rows.t().mm(x))
-        return grad_x, None, grad_bias, None, None
+        return grad_x, None if x is None else _weight_gradient(ctx, rows, x), grad_bias, None
+
+
+class _WeightGradientFirst(torch.autograd.Function):
+    """Follows a head's `_DirectLinear`, so that the head's reduce-scatter runs while its input's gradient is computed.
+    It is the first of the pass, and the largest, and the last layer needs its buffer."""
+
+    @staticmethod
+    def forward(ctx: Any, output: torch.Tensor, x: torch.Tensor, sharded: Any, call: _Call) -> Any:
+        _, ctx.param, ctx.hooks = call
+        ctx.save_for_backward(x)
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        return grad, None, _weight_gradient(ctx, grad.reshape(-1, grad.shape[-1]), *ctx.saved_tensors), None
 
 
 class _DirectEmbedding(torch.autograd.Function):

@@ -9,21 +9,22 @@ takes over the module's whole call, in the same way as `Module.compile` does.
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from lightning_yafsdp import _torch_compat as compat
+from lightning_yafsdp._torch_compat import storage_id, version
 from lightning_yafsdp.comm.context import CommContext
 from lightning_yafsdp.comm.errors import SEE_COMPATIBILITY
 from lightning_yafsdp.engine import direct_grad, validation
 from lightning_yafsdp.engine.activation_checkpoint import Observer, RecomputePolicy, call_with_recompute
-from lightning_yafsdp.engine.backward import BackwardHooks, PostBackwardFunction, current_phase
+from lightning_yafsdp.engine.backward import BackwardHooks, PostBackwardFunction
 from lightning_yafsdp.engine.differences import CHANGED_BEFORE_BACKWARD, Differences
 from lightning_yafsdp.engine.generation import NoGradPasses
 from lightning_yafsdp.engine.mixed_precision import LowPrecisionGathers, cast_inputs
@@ -70,6 +71,9 @@ class LayerRunner:
                     is_weight = key == "weight" and isinstance(module, (*AUTOCAST_MODULES, nn.Embedding))
                     if is_weight and (param.flat.is_autocast_only or direct_grad.pays_off(param)):
                         self._overridable.append((module, param))
+        linears = (param for module, param in self._overridable if isinstance(module, nn.Linear))
+        self._direct = set(filter(direct_grad.pays_off, linears))
+        self._indirect = list(dict.fromkeys(param for _, param in self._overridable if param not in self._direct))
         # Usually two: the root unit, for biases and norm weights, and then the layer's own.
         self._units = sorted({param.flat.unit for param in self._registrations}, key=lambda unit: unit.index)
         self._recurrent = [module for module in self._modules if isinstance(module, nn.RNNBase)]
@@ -93,8 +97,7 @@ class LayerRunner:
 
     def _forward(self, compiler: Any, args: tuple[Any, ...], kwargs: dict[str, Any], part: Any = None) -> Any:
         """All-gather, bind, run and unbind. A recomputation in backward comes here too, of the layer or of a `part`."""
-        self._backward.track_backward_pass(self._layer.name)
-        phase = current_phase()
+        phase = self._backward.track_backward_pass(self._layer.name)
         if torch.is_grad_enabled():
             self._no_grad.note_call_with_gradients()
         elif self._layer.stacked and not self._running:
@@ -168,14 +171,21 @@ class LayerRunner:
 
     def _low_precision_forward(self, binding: "ParamBinding", module: Any, param: ParamState, input: Any) -> Any:
         assert self._precision is not None
-        weight = module.weight
+        weight, bias = module.weight, module.bias
         applies = weight is param.sharded and param.flat.is_autocast_only and self._precision.applies(param.flat)
         if applies and not compat.in_function_transform():
-            # Each use gets an autograd node of its own, so that the gradients of several uses are summed in fp32.
-            (weight,) = binding.make_tensors([self._unshard_param(param)], torch.Tensor)
-            if isinstance(module, nn.Linear) and direct_grad.pays_off(param):
-                return direct_grad.linear(input, weight, module.bias, param, self._backward)
-        return (compat.conv_forward_of(module) or F.linear)(input, weight, module.bias)
+            view = self._unshard_param(param)
+            binding.views[view.storage_id] = view
+            is_direct = param in self._direct
+            if (
+                is_direct
+                and (result := direct_grad.linear(input, view.tensor, bias, param, self._backward)) is not None
+            ):
+                return result
+            weight = binding.tensor_for_one_use(view, () if is_direct else self._indirect)
+        if isinstance(module, nn.Linear):
+            return F.linear(input, weight, bias)
+        return (compat.conv_forward_of(module) or F.linear)(input, weight, bias)
 
 
 class ParamBinding:
@@ -188,6 +198,7 @@ class ParamBinding:
         self.views: dict[int, ParamView] = {}  # by storage
         self.overrides: list[ForwardOverride] = []
         self._bound: list[tuple[ParamView, torch.Tensor]] = []
+        self._unused: dict[ParamView, torch.Tensor] | None = None  # See `tensor_for_one_use`.
         for param in self.params:
             param.active_calls += 1
 
@@ -200,21 +211,34 @@ class ParamBinding:
                 if table.get(key) is view.param.sharded:
                     table[key] = tensor
 
+    def tensor_for_one_use(self, view: ParamView, others: Sequence[ParamState]) -> torch.Tensor:
+        """Each use of a low-precision weight gets a tensor of its own, so that their gradients are summed in fp32. The
+        first uses of `others` share one autograd node with this one."""
+        if self._unused is None and others:
+            views = [self._weights.view_of(p) for p in others if p.flat is view.param.flat and p.active_calls]
+            self._unused = dict(zip(views, self.make_tensors(views, torch.Tensor), strict=True))
+        tensor = self._unused.pop(view, None) if self._unused else None
+        if tensor is None or tensor.requires_grad != view.param.sharded.requires_grad:
+            return self.make_tensors([view], torch.Tensor)[0]
+        return tensor
+
     def make_tensors(self, views: list[ParamView], cls: type) -> list[torch.Tensor]:
         """Return a new tensor on each view, whose gradient goes to the view's parameter."""
         tensors = [view.new_tensor(cls) for view in views]
-        nodes: dict[ParamState | None, tuple[list[ParamState], list[torch.Tensor]]] = {}
+        nodes: list[tuple[list[ParamState], list[torch.Tensor]]] = [([], [])]
         for view, tensor in zip(views, tensors, strict=True):
-            param = view.param
+            param, sharded = view.param, view.param.sharded
             self.views[view.storage_id] = view
-            if param.sharded.requires_grad:
-                # A user's hook must not fire if the call leaves its parameter unused, so that one gets its own node.
-                node = nodes.setdefault(param if compat.gradient_hooks(param.sharded) else None, ([], []))
-                node[0].append(param)
-                node[1].append(tensor)
-        if nodes and not torch.is_inference_mode_enabled():
+            if not sharded.requires_grad:
+                continue
+            if compat.gradient_hooks(sharded):  # It must not fire if the call leaves its parameter unused.
+                nodes.append(([param], [tensor]))
+            else:
+                nodes[0][0].append(param)
+                nodes[0][1].append(tensor)
+        if (nodes := [node for node in nodes if node[0]]) and not torch.is_inference_mode_enabled():
             with torch.enable_grad():  # Even under no_grad, because the layer may enable gradients itself.
-                for params, unsharded in nodes.values():
+                for params, unsharded in nodes:
                     PostBackwardFunction.apply(self._backward, params, unsharded, *[param.sharded for param in params])
         return tensors
 
@@ -229,7 +253,7 @@ class ParamBinding:
             for table, key in self._registrations[view.param]:
                 if table.get(key) is tensor:
                     table[key] = view.param.sharded
-            if compat.storage_id(tensor) != view.storage_id:  # The module assigned to `.data`.
+            if storage_id(tensor) != view.storage_id:  # The module assigned to `.data`.
                 view.param.data_assignments += 1
                 view.overwrite(tensor.detach())
             view.write_back(force=type(tensor) is UnshardedParam and bool(tensor.aliases))
@@ -237,6 +261,7 @@ class ParamBinding:
         views = list(self.views.values())
         self.views.clear()
         self._bound.clear()
+        self._unused = None
         return views
 
 
@@ -263,17 +288,16 @@ class ForwardOverride:
             del vars(self._module)["forward"]
 
 
-class _SavedParam(NamedTuple):
+class _SavedParam:
     """The placeholder that autograd saves for a view of a parameter."""
 
-    param: ParamState
-    version: int
-    identity: tuple[object, int]
-    changes: int
-    dtype: torch.dtype
-    size: torch.Size
-    stride: tuple[int, ...]
-    offset: int
+    __slots__ = ("assignments", "changes", "dtype", "layout", "param", "shard", "version")
+
+    def __init__(self, param: ParamState, view: torch.Tensor) -> None:
+        self.param, self.version, self.changes = param, version(param.sharded), param.flat.changes
+        # One of these changes whenever the parameter's `.data` is assigned, outside a call or inside.
+        self.shard, self.assignments = weakref.ref(param.sharded.local_shard), param.data_assignments
+        self.dtype, self.layout = view.dtype, (view.shape, view.stride(), view.storage_offset())
 
 
 class SavedTensorHooks(compat.PassingPackHook):
@@ -291,35 +315,33 @@ class SavedTensorHooks(compat.PassingPackHook):
 
     def __call__(self, tensor: torch.Tensor) -> Any:
         try:
-            view = self._views.get(compat.storage_id(tensor))
+            view = self._views.get(storage_id(tensor))
         except RuntimeError:  # Sparse tensors have no storage.
             view = None
         # Any other view of the buffer is saved as it is, and so keeps its memory: Note [Reusing the weight buffers].
         if view is not None and tensor.dtype == view.tensor.dtype and not (tensor.is_conj() or tensor.is_neg()):
-            param, layout = view.param, (tensor.shape, tensor.stride(), int(tensor.storage_offset()))
-            versions = compat.version(param.sharded), _data_identity(param), param.flat.changes
-            return _SavedParam(param, *versions, tensor.dtype, *layout)
+            return _SavedParam(view.param, tensor)
         if self._observe is not None:
             self._observe(tensor)
         if self.enclosing is not None:
             return self.enclosing[0](tensor)
-        return tensor.detach(), compat.version(tensor)
+        return tensor.detach(), version(tensor)
 
     def unpack(self, packed: Any) -> torch.Tensor:
         if type(packed) is _SavedParam:
             return self._unpack_param(packed)
         if self.enclosing is not None:
             return self.enclosing[1](packed)
-        tensor, version = packed
-        if compat.version(tensor) != version:  # Autograd leaves this check to whoever installs hooks.
+        tensor, saved_version = packed
+        if version(tensor) != saved_version:  # Autograd leaves this check to whoever installs hooks.
             raise _modified_error(f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)}")
         return tensor
 
     def _unpack_param(self, saved: _SavedParam) -> torch.Tensor:
-        if compat.version(saved.param.sharded) != saved.version:
+        if version(saved.param.sharded) != saved.version:
             raise _modified_error(saved.param.name)
         full = self._unshard(saved.param).tensor
-        if _data_identity(saved.param) != saved.identity:
+        if saved.shard() is not saved.param.sharded.local_shard or saved.assignments != saved.param.data_assignments:
             raise RuntimeError(
                 f"{saved.param.name}.data was replaced between the forward and the backward pass, and the old values "
                 f"are gone. Replace it after backward. {SEE_COMPATIBILITY}"
@@ -329,18 +351,12 @@ class SavedTensorHooks(compat.PassingPackHook):
         # Under create_graph a new graph saves the result, without these hooks, so it gets a copy.
         if full.dtype != saved.dtype or torch.is_grad_enabled():
             full = full.to(saved.dtype, copy=True)
-        return full.as_strided(saved.size, saved.stride, saved.offset)
+        return full.as_strided(*saved.layout)
 
 
 def _unshard_param(hooks: BackwardHooks, scheduler: Scheduler, weights: WeightBuffers, param: ParamState) -> ParamView:
-    hooks.track_backward_pass()
-    scheduler.unshard(param.flat.unit, current_phase())
+    scheduler.unshard(param.flat.unit, hooks.track_backward_pass())
     return weights.view_of(param)
-
-
-def _data_identity(param: ParamState) -> tuple[object, int]:
-    """A value that changes whenever the parameter's `.data` is assigned, outside a call or inside."""
-    return weakref.ref(param.sharded.local_shard), param.data_assignments
 
 
 def _modified_error(what: str) -> RuntimeError:

@@ -107,6 +107,20 @@ class GradBuffers:
 
     # A steady step
 
+    def next_destination(self, param: ParamState, dtype: torch.dtype) -> torch.Tensor | None:
+        """The common case of `destination`: the parameter's first gradient, right after another one of its flat
+        parameter, on the same stream. Return None in any other case."""
+        flat = param.flat
+        buffer = self._buffer_of[flat.unit]
+        writers, stream = buffer.written.get(flat), self._comm.streams.current()
+        if not writers or param in writers or next(reversed(writers.values())) != stream:
+            return None
+        if dtype != flat.grad_dtype and self.must_widen(param, dtype):
+            return None
+        writers[param] = stream
+        self.used_mask |= 1 << param.index
+        return self._view(buffer, param)
+
     def must_widen(self, param: ParamState, dtype: torch.dtype) -> bool:
         """Whether the buffer would round a gradient of this dtype. See Note [16-bit gradient buffers]."""
         flat = param.flat

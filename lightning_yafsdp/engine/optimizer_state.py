@@ -66,14 +66,17 @@ class ElementwiseAdapter:
         if not isinstance(param, ShardedTensor):
             self._local_state[param] = self._state[param]
             return param
-        local, local_entries = param.local_shard.tensor, {}
-        if local in self._local_state:  # A group may list a parameter twice. torch only warns of that.
-            return local
+        local, span, local_entries = param.local_shard.tensor, param.local_shard.span, {}
+        if self._local_state.setdefault(local, local_entries) is not local_entries:
+            return local  # A group may list a parameter twice. torch only warns of that.
         local.grad = sharded_like(param, "grad", param.grad).local_shard.tensor
         for key, value in (entries := self._state.get(param, {})).items():
-            entries[key] = value = sharded_like(param, key, value)
-            local_entries[key] = value.local_shard.tensor if isinstance(value, ShardedTensor) else value
-        self._local_state[local] = local_entries
+            if type(value) is ShardedTensor and value.local_shard.span is span and not value.is_view:
+                value = value.local_shard.tensor
+            elif key != "step":
+                entries[key] = value = sharded_like(param, key, value)
+                value = value.local_shard.tensor if isinstance(value, ShardedTensor) else value
+            local_entries[key] = value
         self._replaced.append((param, local, local_entries, local_entries.copy()))
         return local
 

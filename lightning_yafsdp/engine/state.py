@@ -74,6 +74,7 @@ class Unit:
 
     index: int
     plan: UnitPlan
+    is_root: bool
     flats: list[FlatParam] = field(default_factory=list)
     borrows: bool  # It is the plan's, unless this rank has needed the unit while the gradient buffers were in use.
 
@@ -84,10 +85,6 @@ class Unit:
     def current_plan(self) -> UnitPlan:
         flats = (replace(f.plan, gather_dtype=f.gather_dtype, grad_dtype=f.grad_dtype) for f in self.flats)
         return replace(self.plan, flats=tuple(flats), borrows=self.borrows)
-
-    @property
-    def is_root(self) -> bool:
-        return self.plan.buffer is None
 
     @property
     def is_gathered(self) -> bool:
@@ -149,7 +146,7 @@ def shard_module(module: nn.Module, plan: Plan, context: ShardContext, comm: Com
     units: list[Unit] = []
     flat_count = param_count = 0
     for unit_plan in plan.units:
-        unit = Unit(index=len(units), plan=unit_plan, borrows=unit_plan.borrows)
+        unit = Unit(index=len(units), plan=unit_plan, is_root=not units, borrows=unit_plan.borrows)
         units.append(unit)
         for layout in unit_plan.flats:
             flat = FlatParam(

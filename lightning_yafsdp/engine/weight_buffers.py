@@ -110,13 +110,14 @@ class WeightBuffers:
         """Start the all-gather, which reshards the unit that had the buffer before. All ranks must call this."""
         unit, comm = flat.unit, self._comm
         buffer = self._buffer_of[unit]
-        if buffer.owner is not unit or (buffer.casts and _has_cast_in_use(buffer) and unit not in self.escaped):
+        is_new = buffer.owner is not unit or (buffer.casts and _has_cast_in_use(buffer) and unit not in self.escaped)
+        if is_new:
             buffer = self._claim_buffer(unit)
         work = partial(comm.collectives.all_gather, self._full_flat(buffer, flat), flat.shard)
         flat.is_gathered = True
         flat.all_gather_job = comm.streams.submit("all-gather", unit.name, work, reason=Wait.WEIGHT_BUFFER_FREE)
         # If the model still holds views of this buffer, it may read them at any time.
-        if unit in self.escaped or self._param_in_use(buffer, unit):
+        if unit in self.escaped or (not is_new and self._param_in_use(buffer, unit)):
             self.wait_for_all_gather(unit)
 
     def wait_for_all_gather(self, unit: Unit) -> None:
@@ -216,6 +217,8 @@ class WeightBuffers:
     def check_for_escaped(self, views: list[ParamView]) -> None:
         """After a call: if the model still views a unit's weights, that unit keeps its buffer until the views go."""
         for view in views:
+            if not (self.escaped or view.is_in_use):
+                continue
             param, unit = view.param, view.param.flat.unit
             was_escaped = param in self.escaped.get(unit, ())
             if param.active_calls or view.is_in_use == was_escaped:

@@ -76,6 +76,7 @@ def test_every_option_can_be_set_from_the_command_line(tmp_path):
         "param_dtype": "bfloat16",
         "reduce_dtype": "bfloat16",
         "shard_size": "node",
+        "transport": "collectives",
         "checkpoint_format": "distributed",
         "async_checkpoint": "true",
         "timeout": 90,

@@ -33,6 +33,7 @@ OPTIONS = {
     "timeout": 1800,
     "process_group_backend": None,
     "start_method": "popen",
+    "transport": "auto",
 }
 COMMANDS = {
     "plan": "ranks tokens memory precision sequence-length shard-size optimizer layers set json "
