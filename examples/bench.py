@@ -77,7 +77,7 @@ def run_scenario(scenario: str, args: argparse.Namespace) -> tuple[list[Row], li
         timed_steps=args.steps,
         yafsdp_options=args.options,
     )
-    rounds: dict[str, list[Measurement]] = {contender: [] for contender in args.contenders}
+    rounds: dict[str, list[Measurement]] = {name: [] for name in args.contenders if workload.suits(name)}
     problems = []
     # The contenders alternate, so that a drift in the machine's speed affects them all equally.
     for number in range(1, args.rounds + 1):

@@ -6,9 +6,11 @@ from pathlib import Path
 
 from benchmark.settings import CONTENDERS, Measurement, Workload
 
-# The contenders round different values: FSDP also keeps norms and the residual stream in bf16.
+# In bf16 the contenders round different values: FSDP also rounds norms and the residual stream. Muon computes in bf16.
 LOSS_TOLERANCE = {"32-true": 1e-4, "bf16-mixed": 1e-2}
-COLOURS = {"yafsdp": "#d55e00", "ddp": "#999999", "fsdp1": "#56b4e9", "fsdp2": "#0072b2"}
+COLOURS = dict(
+    zip(CONTENDERS, ["#d55e00", "#e69f00", "#999999", "#56b4e9", "#0072b2", "#009e73", "#cc79a7"], strict=True)
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +31,7 @@ class Row:
 
 def summarise(scenario: str, workload: Workload, rounds: dict[str, list[Measurement]]) -> list[Row]:
     """Compare each step's loss with DDP's, or with the first contender's where DDP did not run."""
-    rows = []
+    rows, tolerance = [], LOSS_TOLERANCE["bf16-mixed" if workload.scenario.muon else workload.precision]
     for contender, runs in rounds.items():
         expected = rounds.get("ddp", next(iter(rounds.values())))[0].losses
         errors = [abs(loss / wanted - 1) for run in runs for loss, wanted in zip(run.losses, expected, strict=True)]
@@ -45,7 +47,7 @@ def summarise(scenario: str, workload: Workload, rounds: dict[str, list[Measurem
                 tokens_per_second=workload.tokens_per_step / seconds,
                 peak_bytes=max(run.peak_bytes for run in runs),
                 last_loss=runs[0].losses[-1],
-                loss_agrees=all(error <= LOSS_TOLERANCE[workload.precision] for error in errors),
+                loss_agrees=all(error <= tolerance for error in errors),
             )
         )
     return rows

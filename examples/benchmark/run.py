@@ -40,13 +40,15 @@ class LoRALinear(nn.Module):
 def build_llama(workload: Workload) -> Llama:
     torch.manual_seed(0)
     llama = Llama(workload.preset, workload.depth)
-    llama.requires_grad_(not workload.scenario.adapter_rank)
+    llama.requires_grad_(not (workload.scenario.adapter_rank or workload.scenario.muon))
     for block in llama.blocks:
         assert isinstance(block, Block)
         if workload.scenario.adapter_rank:
             for name, linear in list(block.attention.named_children()):
                 assert isinstance(linear, nn.Linear)
                 block.attention.add_module(name, LoRALinear(linear, workload.scenario.adapter_rank))
+        for param in block.parameters() if workload.scenario.muon else ():
+            param.requires_grad_(param.ndim == 2)
         if workload.scenario.compiled:
             block.compile()
     return llama
@@ -88,7 +90,10 @@ class TimedLlama(L.LightningModule):
         self.peak_bytes = int(peak)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW([p for p in self.parameters() if p.requires_grad], lr=1e-4, fused=True)
+        params = [param for param in self.parameters() if param.requires_grad]
+        if self.workload.scenario.muon:
+            return torch.optim.Muon(params, lr=1e-3)
+        return torch.optim.AdamW(params, lr=1e-4, fused=True)
 
 
 def fit(contender: str, workload: Workload, **trainer_options: Any) -> Measurement:

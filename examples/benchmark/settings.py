@@ -5,7 +5,15 @@ from typing import Any, Literal
 
 Precision = Literal["32-true", "bf16-mixed"]
 
-CONTENDERS = {"yafsdp": "YaFSDP", "ddp": "DDP", "fsdp1": "FSDP1", "fsdp2": "FSDP2"}
+CONTENDERS = {
+    "yafsdp": "YaFSDP",
+    "yafsdp-collectives": "YaFSDP, no shared memory",
+    "ddp": "DDP",
+    "fsdp1": "FSDP1",
+    "fsdp2": "FSDP2",
+    "fsdp2-bf16": "FSDP2, sums in bf16",
+    "fsdp2-direct": "FSDP2, direct transport",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +25,7 @@ class Scenario:
     accumulation: int = 1
     adapter_rank: int = 0
     compiled: bool = False
+    muon: bool = False
 
 
 SCENARIOS = {
@@ -25,6 +34,7 @@ SCENARIOS = {
     "accumulation": Scenario(accumulation=4),
     "adapters": Scenario(adapter_rank=8),
     "compiled": Scenario(compiled=True),
+    "muon": Scenario(muon=True),
 }
 
 
@@ -46,6 +56,17 @@ class Workload:
     @property
     def precision(self) -> Precision:
         return self.scenario.precision or ("32-true" if self.accelerator == "cpu" else "bf16-mixed")
+
+    def suits(self, contender: str) -> bool:
+        """False if the contender would be the same as another one here, or cannot run."""
+        match contender:
+            case "yafsdp-collectives" | "fsdp2-direct":
+                return self.accelerator == "cpu"
+            case "fsdp2-bf16":
+                return self.precision == "bf16-mixed"
+            case "fsdp1":  # Its optimizer sees flattened weights.
+                return not self.scenario.muon
+        return True
 
     @property
     def tokens_per_step(self) -> int:

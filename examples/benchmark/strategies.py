@@ -7,6 +7,7 @@ from torch.distributed import fsdp
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from typing_extensions import override
 
+from benchmark.direct_transport import use_direct_transport
 from benchmark.settings import Workload
 from lightning_yafsdp import YaFSDPStrategy
 from llama import Block, Llama
@@ -35,9 +36,9 @@ class Fsdp1(DDPStrategy):
 class Fsdp2(ModelParallelStrategy):
     """Lightning's FSDP2 strategy, with the calls that its users write in `configure_model`."""
 
-    def __init__(self, compute_dtype: torch.dtype | None, ranks: int) -> None:
+    def __init__(self, policy: fsdp.MixedPrecisionPolicy, ranks: int, *, direct: bool) -> None:
         super().__init__(data_parallel_size=ranks, tensor_parallel_size=1)
-        self.policy = fsdp.MixedPrecisionPolicy(param_dtype=compute_dtype, reduce_dtype=torch.float32)
+        self.policy, self.direct = policy, direct
 
     @override
     def setup(self, trainer: L.Trainer) -> None:
@@ -48,16 +49,23 @@ class Fsdp2(ModelParallelStrategy):
             last = block is llama.blocks[-1]
             fsdp.fully_shard(block, mesh=mesh, mp_policy=self.policy, reshard_after_forward=not last)
         fsdp.fully_shard(llama, mesh=mesh, mp_policy=self.policy)
+        for module in llama.modules() if self.direct else ():
+            if isinstance(module, fsdp.FSDPModule):
+                use_direct_transport(module)
         super().setup(trainer)
 
 
 def build_strategy(contender: str, workload: Workload) -> Strategy:
     compute_dtype = torch.bfloat16 if workload.precision == "bf16-mixed" else None
+    options = dict(workload.yafsdp_options)
     match contender:
         case "ddp":
             return DDPStrategy(gradient_as_bucket_view=True)
         case "fsdp1":
             return Fsdp1(compute_dtype)
-        case "fsdp2":
-            return Fsdp2(compute_dtype, workload.ranks)
-    return YaFSDPStrategy(**workload.yafsdp_options)
+        case "fsdp2" | "fsdp2-bf16" | "fsdp2-direct":
+            policy = fsdp.MixedPrecisionPolicy(compute_dtype, None if contender == "fsdp2-bf16" else torch.float32)
+            return Fsdp2(policy, workload.ranks, direct=contender == "fsdp2-direct")
+        case "yafsdp-collectives":
+            options["transport"] = "collectives"
+    return YaFSDPStrategy(**options)

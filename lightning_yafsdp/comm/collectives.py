@@ -142,8 +142,10 @@ class NativeCollectives(Collectives):
         self, received: dict[int, torch.Tensor], sent: dict[int, torch.Tensor], device: torch.device
     ) -> None:
         nothing = torch.empty(0, dtype=torch.uint8, device=device)
-        lists = ([as_bytes(each.get(rank, nothing)) for rank in range(self._size)] for each in (received, sent))
-        dist.all_to_all(*lists, group=self._group)
+        outputs, inputs = (
+            [as_bytes(each.get(rank, nothing)) for rank in range(self._size)] for each in (received, sent)
+        )
+        dist.all_to_all(outputs, inputs, group=self._group)
 
     def _reduce_in_place(self, shard: torch.Tensor, full: torch.Tensor, accumulate: bool) -> None:
         total = self._own_chunk(full)

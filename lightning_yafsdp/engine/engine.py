@@ -22,7 +22,7 @@ and backward inside the optimizer's step, as its closure.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -148,7 +148,8 @@ class Engine:
             self.state.differences.check_assignments()
         if self._precision is not None:
             self._precision.begin_step()
-        self._no_grad.begin_step(batch, training=training)
+        self._no_grad.reset()
+        measuring = nullcontext() if self.budget is None else self.budget.begin_step(batch, training=training)
         if training:
             self._begin_training_step(batch, broadcast_buffers)
         elif broadcast_buffers:
@@ -162,7 +163,8 @@ class Engine:
         previous, communicator.caller = communicator.caller, Caller.MODEL
         communicator.has_taken_norm = False
         try:
-            yield
+            with measuring:
+                yield
         finally:
             communicator.caller = previous
         if not training:
@@ -172,7 +174,7 @@ class Engine:
         self.backward.track_backward_pass()
         if self.budget is not None:
             self.budget.end_batch()
-        self._no_grad.end_training_batch()
+        self._no_grad.reset()
         if self._batches % CHECK_PERIOD < CHECKED_STEPS or not more_to_come:
             self._unsharded_params.claim_equal(self.state.claims)
         self._batches += 1

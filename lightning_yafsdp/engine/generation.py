@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Hashable
-from typing import Any
 
 from lightning_yafsdp.engine.memory_budget import MemoryBudget
 from lightning_yafsdp.engine.slow_path_warnings import GENERATION, SlowPathWarnings
@@ -18,17 +17,12 @@ class NoGradPasses:
         self._budget, self._warnings, self._reshards = budget, warnings, reshards
         self._calls: Counter[Hashable] = Counter()  # by layer, since the step began or gradients were enabled
         self._passes = 0
-        self._has_room = True  # No activations are held, and the batch is no larger than the measured ones.
+        self._has_room = True  # No activations are held.
 
-    def begin_step(self, batch: Any, *, training: bool) -> None:
-        """An evaluation step is one of many, so it keeps units gathered from its first pass on."""
+    def reset(self) -> None:
+        """Call this before each step method, and after each training batch."""
         self._calls.clear()
-        self._passes, self._has_room = 0, training or self._budget is None or self._budget.covers(batch)
-        if self._budget is not None:
-            self._budget.end_no_grad() if training or not self._has_room else self._budget.begin_no_grad_pass()
-
-    def end_training_batch(self) -> None:
-        self.begin_step(None, training=True)
+        self._passes, self._has_room = 0, True
 
     def note_call(self, layer: Hashable, name: str) -> None:
         """Call this before a layer runs without gradients."""

@@ -4,8 +4,8 @@ The plan does not change the results, so a measured step is an ordinary one. It 
 larger than those measured before it, or the model's memory use has changed, as when weights are unfrozen.
 """
 
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -61,6 +61,8 @@ class MemoryBudget:
         # The largest peaks so far. See `MemoryProfile`.
         self._passes, self._update = [0] * (layers + 1), 0
         self._no_grad = 0  # the same for repeated passes without gradients, if a measured batch had any
+        self._evaluation, self._evaluated_size = 0, (-1, -1)  # the same for evaluation steps, and their largest batch
+        self._is_evaluating = self._measures_evaluation = False
         self._kept_without_grad: int | None = None  # during such passes
         # These belong to the batch that is being measured.
         self._timeline: Timeline | None = None
@@ -73,10 +75,7 @@ class MemoryBudget:
     def must_measure(self, batch: Any) -> bool:
         if self._timeline is not None:  # LBFGS runs the step again.
             return False
-        return self._needs != self._current_needs() or not self.covers(batch)
-
-    def covers(self, batch: Any) -> bool:
-        return self._sizes.covers(_BatchSizes.of(batch))
+        return self._needs != self._current_needs() or not self._sizes.covers(_BatchSizes.of(batch))
 
     def begin_measuring(self, batch: Any) -> None:
         """All ranks must call this if any must measure its batch."""
@@ -90,14 +89,40 @@ class MemoryBudget:
         self._timeline = Timeline(self._tracker, self._layers)
         self._measuring.callback(self._timeline.close)
 
+    def begin_step(self, batch: Any, *, training: bool) -> AbstractContextManager[None]:
+        """Return what to enclose the step method with. An evaluation step is one of many, so it keeps more units
+        gathered from its first pass on, unless its batch is larger than any before it and must be measured."""
+        self._is_evaluating, size = not training and self._timeline is None, self._evaluated_size
+        if self._is_evaluating and self.profile is not None:
+            elements, longest = map(max, size, _BatchSizes.of(batch))
+            self._evaluated_size = elements, longest
+        if self._is_evaluating and size == self._evaluated_size:
+            self.begin_no_grad_pass()
+            return nullcontext()
+        self.end_no_grad()
+        return self._measuring_evaluation() if self._is_evaluating else nullcontext()
+
+    @contextmanager
+    def _measuring_evaluation(self) -> Iterator[None]:
+        self._measures_evaluation = True
+        try:
+            with self._tracker:
+                self._tracker.reset_peak()
+                before = self._tracker.live
+                yield
+                self._evaluation = max(self._evaluation, self._tracker.peak - before)
+        finally:
+            self._measures_evaluation, self._kept_without_grad = False, None
+
     def begin_no_grad_pass(self) -> None:
         """No activations are held, so their memory can keep more units gathered. Each rank decides that alone."""
         profile, before = self.profile, self._kept_without_grad
-        if self._timeline is not None or profile is None:
+        if self._timeline is not None or self._measures_evaluation or profile is None:
             self._kept_without_grad = self.choice.kept
             return
-        # If none was measured, a pass without gradients needs no more than one that recomputes every layer.
-        needed, now = self._no_grad or profile.passes[-1], self.choice.kept if before is None else before
+        # If no generation was measured, it is taken to need no more than a pass that recomputes every layer.
+        needed = self._evaluation if self._is_evaluating else self._no_grad or profile.passes[-1]
+        now = self.choice.kept if before is None else before
         if isinstance(self._tracker, AllocatorTracker):  # A key-value cache may outgrow the one that was measured.
             in_use = self._tracker.in_use_before + self._tracker.live
             needed = max(needed, 2 * (in_use - profile.lasting - profile.weight_buffers[now]))

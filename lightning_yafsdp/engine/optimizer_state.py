@@ -66,7 +66,8 @@ class ElementwiseAdapter:
         if not isinstance(param, ShardedTensor):
             self._local_state[param] = self._state[param]
             return param
-        local, span, local_entries = param.local_shard.tensor, param.local_shard.span, {}
+        local, span = param.local_shard.tensor, param.local_shard.span
+        local_entries: dict[str, Any] = {}
         if self._local_state.setdefault(local, local_entries) is not local_entries:
             return local  # A group may list a parameter twice. torch only warns of that.
         local.grad = sharded_like(param, "grad", param.grad).local_shard.tensor

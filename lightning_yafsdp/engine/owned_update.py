@@ -124,7 +124,7 @@ class OwnedUpdate:
         def whole(value: Any) -> Any:
             return value.view_in(entry.operands[value.local_shard]) if isinstance(value, ShardedTensor) else value
 
-        tensor = entry.param.sharded
+        tensor: Any = entry.param.sharded
         self._optimizer.state[tensor] = compat.tree_map(whole, entry.state)
         entry.swapped = full = nn.Parameter(whole(tensor), tensor.requires_grad)
         full.__class__, full.grad = entry.param.original_class, whole(entry.grad)
@@ -162,7 +162,8 @@ class OwnedUpdate:
                 return info
             if info.value is not None:
                 return torch.tensor(info.value, dtype=info.dtype, device="cpu")
-            span, numel, tensor = like.span, info.shape.numel(), old.get(path)
+            span, numel = like.span, info.shape.numel()
+            tensor: Any = old.get(path)
             if len(path) > 1 or info.shape != entry.param.slot.shape:
                 span = Span(numel=numel, offset=entry.owner * numel, chunk=max(numel, 1))
             is_sharded = isinstance(tensor, ShardedTensor) and not tensor.is_view and tensor.local_shard.span == span

@@ -235,22 +235,22 @@ class YaFSDPStrategy(StrategyBase):
 
     @override
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._step(self.precision_plugin.val_step_context) as module:
+        with self._step(self.precision_plugin.val_step_context, (args, kwargs)) as module:
             return module.validation_step(*args, **kwargs)
 
     @override
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._step(self.precision_plugin.test_step_context) as module:
+        with self._step(self.precision_plugin.test_step_context, (args, kwargs)) as module:
             return module.test_step(*args, **kwargs)
 
     @override
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._step(self.precision_plugin.predict_step_context) as module:
+        with self._step(self.precision_plugin.predict_step_context, (args, kwargs)) as module:
             return module.predict_step(*args, **kwargs)
 
     @contextmanager
     def _step(
-        self, precision: Callable[[], AbstractContextManager[Any]], batch: Any = None, *, training: bool = False
+        self, precision: Callable[[], AbstractContextManager[Any]], batch: Any, *, training: bool = False
     ) -> Iterator[Any]:
         """Enclose a step method, and provide the LightningModule to call it on."""
         module, engine = self.lightning_module, self._runtime.engine

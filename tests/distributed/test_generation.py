@@ -80,7 +80,7 @@ def test_generation_and_validation_use_the_memory_that_activations_leave():
     counts = run_ranks(work)[0]
     # The first step is measured with every layer resharded. The later ones gather each layer in two passes.
     assert counts["generating", 0] > 3 * TOKENS and counts["generating", STEPS - 1] <= 9
-    assert counts["validating"] <= 5
+    assert counts["validating"] <= 10  # Its first batch is measured.
 
 
 def test_without_a_budget_one_warning_names_the_option():

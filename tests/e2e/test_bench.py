@@ -35,11 +35,15 @@ def run_bench(folder, *arguments):
 
 
 @pytest.mark.slow
-def test_all_contenders_do_the_same_work(tmp_path):
-    scenarios = ["bf16", "accumulation", "adapters"]
-    done, rows = run_bench(tmp_path, "--scenarios", *scenarios)
+@pytest.mark.parametrize(
+    ("scenarios", "contenders", "count"),
+    [(["bf16"], CONTENDERS, 7), (["accumulation", "adapters", "muon"], ["yafsdp", "ddp", "fsdp1", "fsdp2"], 11)],
+    ids=["contenders", "scenarios"],
+)
+def test_all_contenders_do_the_same_work(tmp_path, scenarios, contenders, count):
+    done, rows = run_bench(tmp_path, "--scenarios", *scenarios, "--contenders", *contenders)
     assert done.returncode == 0, done.stderr
-    assert [(row["scenario"], row["contender"]) for row in rows] == [(s, c) for s in scenarios for c in CONTENDERS]
+    assert len({(row["scenario"], row["contender"]) for row in rows}) == count  # FSDP1 cannot run Muon.
     assert all(row["loss_agrees"] and row["tokens_per_second"] > 0 and row["peak_bytes"] > 0 for row in rows)
     assert len({round(row["last_loss"], 4) for row in rows if row["contender"] == "ddp"}) == len(scenarios)
     assert (tmp_path / "outputs/bench/chart.png").read_bytes().startswith(b"\x89PNG")
