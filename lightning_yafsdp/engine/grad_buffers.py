@@ -206,6 +206,9 @@ class GradBuffers:
 
     def occupant(self, flat: FlatParam) -> FlatParam | None:
         """A flat parameter of another unit that must be reduce-scattered before this one can use the buffer."""
+        if flat not in self._with_memory:  # It was frozen, so it has had no place in the buffer.
+            self._with_memory.add(flat)
+            self.lay_out()
         for buffer in self._buffer_of[flat.unit].overlapping:
             for other in buffer.written:
                 if other.unit is not flat.unit:
@@ -250,9 +253,6 @@ class GradBuffers:
 
     def _prepare_for_write(self, buffer: _Buffer, flat: FlatParam) -> None:
         """Let the current compute stream write to the flat parameter's part of the buffer."""
-        if flat not in self._with_memory:  # It was frozen.
-            self._with_memory.add(flat)
-            self.lay_out()
         if buffer.start < self._lent_bytes:
             self._lent_bytes = 0
             if self._evict_weights(False):
@@ -335,6 +335,7 @@ class GradBuffers:
             sizes[buffer] = max(sizes[buffer], plans[-1].gradient_bytes)
             buffer.memory, buffer.full_flats, buffer.views = self._comm.allocate(0, torch.uint8), {}, {}
         size = costs.shared_gradient_bytes(replace(self._state.plan, units=tuple(plans)))
+        size = max(size, sum(sizes[buffer] for buffer in self._in_shared if buffer.written))  # Those must not overlap.
         if move or size != self._shared.numel():
             self._shared = root.memory  # Free the old memory before the new is allocated.
             self._shared = self._comm.allocate_source(size, torch.uint8)

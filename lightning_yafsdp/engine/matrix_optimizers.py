@@ -11,6 +11,7 @@ combine its parameters only in some of its steps.
 
 from contextlib import ExitStack
 
+import torch
 from torch import optim
 from torch.optim import Optimizer
 
@@ -18,7 +19,7 @@ from lightning_yafsdp import _torch_compat as compat
 from lightning_yafsdp.comm.context import CommContext
 from lightning_yafsdp.comm.errors import SEE_COMPATIBILITY
 from lightning_yafsdp.engine.optimizer_state import sharded_like
-from lightning_yafsdp.engine.optimizer_trace import UpdateTracer
+from lightning_yafsdp.engine.optimizer_trace import UpdateProbe, UpdateTracer
 from lightning_yafsdp.engine.owned_update import OwnedUpdate
 from lightning_yafsdp.engine.scheduler import Scheduler
 from lightning_yafsdp.engine.slow_path_warnings import OPTIMIZER_GATHERS, SlowPathWarnings
@@ -67,7 +68,9 @@ class MatrixOwners:
         if self._chosen:
             self._update = OwnedUpdate(self._optimizer, self._chosen, self._scheduler, self._comm)
         if self._must_trace or (self._owners and not self._is_known):
-            tracer = UpdateTracer(self._optimizer, lambda: self._scheduler.negotiations, is_probe=self._must_trace)
+            if self._must_trace:
+                self._tracing.enter_context(torch.compiler.set_stance("force_eager"))
+            tracer = (UpdateProbe if self._must_trace else UpdateTracer)(self._optimizer, self._count_negotiations)
             self._tracer = self._tracing.enter_context(tracer)
 
     def end_update(self) -> None:
@@ -80,12 +83,12 @@ class MatrixOwners:
                     f"ranks share its work. In this step {tracer.coupling}. Do that in every step, or in the hook "
                     f"`on_before_optimizer_step`. {SEE_COMPATIBILITY}"
                 )
-            self._update.finish()
+            self._update.finish(tracer.has_written if tracer else lambda _: False)
         was_probe, self._must_trace = self._must_trace, False
         self._update = self._tracer = None
         if gathered is None:
             return
-        if was_probe and tracer is not None:
+        if isinstance(tracer, UpdateProbe):
             self._conclude(tracer)
         self._must_trace = not was_probe and self._obstacle is None
         if self._obstacle is not None:
@@ -100,7 +103,10 @@ class MatrixOwners:
             self._update.restore()
         self._update = self._tracer = None
 
-    def _conclude(self, tracer: UpdateTracer) -> None:
+    def _count_negotiations(self) -> int:
+        return self._scheduler.negotiations
+
+    def _conclude(self, tracer: UpdateProbe) -> None:
         obstacle = tracer.obstacle()
         # The garbage collector may have run at other moments on other ranks.
         told = self._scheduler.barrier("tracing the optimizer", shared={obstacle: None} if obstacle else None).shared

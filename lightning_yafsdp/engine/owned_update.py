@@ -5,6 +5,7 @@ other state has a span that lies entirely on the owner, so it never moves, and c
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -55,6 +56,17 @@ class _Entry:
     grad_version: int = 0
 
 
+class _VisibleState(dict[Any, Any]):
+    """The optimizer's state during the update. A loop over it skips the parameters of other owners."""
+
+    def __init__(self, state: dict[Any, Any], hidden: set[ShardedTensor]) -> None:
+        super().__init__((key, value) for key, value in state.items() if key not in hidden)
+        self._hidden = {param: dict(state[param]) for param in hidden}
+
+    def __missing__(self, key: Any) -> Any:
+        return self._hidden[key] if key in self._hidden else self.setdefault(key, {})
+
+
 class OwnedUpdate:
     """Creating one moves the parameters, gradients and state to their owners, and hides the other ranks' gradients from
     the optimizer. The parameters stay the same Python objects, in the same places of their groups."""
@@ -71,28 +83,36 @@ class OwnedUpdate:
             for param, owner in owners.items()
         ]
         self._move([move for entry in self._entries for move in self._moves_to_owner(entry)], to_owner=True)
+        self._state = optimizer.state
+        hidden = {entry.param.sharded for entry in self._entries if entry.owner != comm.shard_rank}
+        optimizer.state = _VisibleState(self._state, hidden)  # type: ignore[assignment]
         for entry in self._entries:
             if entry.owner == comm.shard_rank:
                 self._swap_in(entry)
             else:
                 entry.param.sharded.grad = None
 
-    def finish(self) -> None:
-        """Move the results back into the shards. All ranks must call this."""
-        results = {entry.param: self._take_results(entry) for entry in self._entries if entry.swapped is not None}
+    def finish(self, has_written: Callable[[torch.Tensor], bool]) -> None:
+        """Move the results back into the shards. All ranks must call this. `has_written` may know of a write through
+        `.data`, which a tensor's version does not show."""
+        own = [entry for entry in self._entries if entry.swapped is not None]
+        results = {entry.param: self._take_results(entry, has_written) for entry in own}
+        cleared = {entry.param for entry in own if entry.param.sharded.grad is None}
         self.restore()
         told = {
-            param.index: (compat.tree_map(_describe, state), grad is not None)
+            param.index: (compat.tree_map(_describe, state), grad is not None, param in cleared)
             for param, (_, grad, state) in results.items()
         }
         told = self._scheduler.barrier("ending the update", shared=told).shared or {}
         moves = []
         for entry in self._entries:
-            tensor, (description, has_new_grad) = entry.param.sharded, told[entry.param.index]
+            tensor, (description, has_new_grad, is_cleared) = entry.param.sharded, told[entry.param.index]
             values, grad, state = results.get(entry.param, (None, None, None))
             moves.append(_Move(entry.owner, tensor.local_shard, values))
             if has_new_grad:
                 moves.append(_Move(entry.owner, entry.grad.local_shard, grad))
+            if is_cleared:
+                tensor.grad = None
             moves += self._renew_state(entry, description, state)
         self._move(moves, to_owner=False)
         for tensor in self._without_state:
@@ -106,8 +126,11 @@ class OwnedUpdate:
             if entry.swapped is not None:
                 entry.attributes.update(vars(tensor))
                 compat.swap_contents(tensor, entry.swapped, entry.attributes)
-                self._optimizer.state[tensor], entry.swapped = entry.state, None
+                entry.swapped = None
             tensor.grad = entry.grad
+        owned = {entry.param.sharded for entry in self._entries}
+        self._state.update({key: value for key, value in self._optimizer.state.items() if key not in owned})
+        self._optimizer.state = self._state
 
     def _moves_to_owner(self, entry: _Entry) -> list[_Move]:
         tensors = compat.tree_leaves((entry.param.sharded, entry.grad, entry.state))
@@ -131,7 +154,9 @@ class OwnedUpdate:
         compat.swap_contents(tensor, full, user_attributes(tensor))
         entry.grad_version = compat.version(tensor.grad)
 
-    def _take_results(self, entry: _Entry) -> tuple[torch.Tensor, torch.Tensor | None, dict[str, Any]]:
+    def _take_results(
+        self, entry: _Entry, has_written: Callable[[torch.Tensor], bool]
+    ) -> tuple[torch.Tensor, torch.Tensor | None, dict[str, Any]]:
         """Return the parameter's values, its gradient if that has changed, and its state."""
         tensor, old = entry.param.sharded, dict(compat.tree_leaves_with_path(entry.state))
 
@@ -148,14 +173,19 @@ class OwnedUpdate:
         sharded = entry.swapped
         sharded.__dict__ = entry.attributes
         grad = tensor.grad
-        has_new_grad = grad is not None and compat.version(grad) != entry.grad_version
+        has_new_grad = grad is not None and (
+            compat.version(grad) != entry.grad_version
+            or grad.data_ptr() != entry.operands[entry.grad.local_shard].data_ptr()
+            or has_written(grad)
+        )
         state = compat.tree_map_with_path(lambda path, leaf: result(leaf, old.get(path)), self._optimizer.state[tensor])
         return result(tensor, sharded), result(grad, entry.grad) if has_new_grad else None, state
 
     def _renew_state(self, entry: _Entry, description: dict[str, Any], values: dict[str, Any] | None) -> list[_Move]:
         """Give the parameter's state the owner's entries, and return the moves that fill its tensors."""
         like, old = entry.param.sharded.local_shard, dict(compat.tree_leaves_with_path(entry.state))
-        full, moves = dict(compat.tree_leaves_with_path(values or {})), []
+        full = dict(compat.tree_leaves_with_path(values or {}))
+        moves: list[_Move] = []
 
         def renew(path: tuple[Any, ...], info: Any) -> Any:
             if not isinstance(info, _TensorInfo):
@@ -167,7 +197,8 @@ class OwnedUpdate:
             if len(path) > 1 or info.shape != entry.param.slot.shape:
                 span = Span(numel=numel, offset=entry.owner * numel, chunk=max(numel, 1))
             is_sharded = isinstance(tensor, ShardedTensor) and not tensor.is_view and tensor.local_shard.span == span
-            if not (is_sharded and (tensor.shape, tensor.dtype) == (info.shape, info.dtype)):
+            is_free = is_sharded and not any(move.shard is tensor.local_shard for move in moves)
+            if not (is_free and (tensor.shape, tensor.dtype) == (info.shape, info.dtype)):
                 local = like.tensor.new_empty(len(span.of(like.context.shard_rank)), dtype=info.dtype)
                 tensor = ShardedTensor(LocalShard(local, span, like.context, like.origin), info.shape)
             moves.append(_Move(entry.owner, tensor.local_shard, full.get(path)))

@@ -150,6 +150,8 @@ class WeightBuffers:
             unit.borrows = False
             self._assign_buffers()
         buffer = self._buffer_of[unit]
+        if buffer is self._shared[_BORROWED] and buffer.owner and sum(map(_bytes, buffer.owner.flats)) > size:
+            self._wait_for_borrower()  # Gradients that lie beyond the new borrower will not wait.
         self._evict(buffer)
         if buffer is self._shared[_BORROWED]:
             buffer.memory = self._grads.lend(size, self._evict_borrower)
@@ -170,14 +172,18 @@ class WeightBuffers:
         """Gradients need their memory back. Return whether the model still views the weights in it."""
         buffer = self._shared[_BORROWED]
         is_viewed = buffer.owner is not None and self._param_in_use(buffer, buffer.owner) is not None
-        for flat in buffer.owner.flats if buffer.owner else ():
-            if flat.all_gather_job is not None:
-                self._comm.wait(flat.all_gather_job, Wait.BORROWED_MEMORY_FREE)
-        self._comm.streams.join_compute_streams()
+        self._wait_for_borrower()
         if let_go or is_viewed:
             self._let_go(buffer)
         self._reshard(buffer)
         return is_viewed
+
+    def _wait_for_borrower(self) -> None:
+        owner = self._shared[_BORROWED].owner
+        for flat in owner.flats if owner else ():
+            if flat.all_gather_job is not None:
+                self._comm.wait(flat.all_gather_job, Wait.BORROWED_MEMORY_FREE)
+        self._comm.streams.join_compute_streams()
 
     def _reshard(self, buffer: _Buffer) -> None:
         for flat in buffer.owner.flats if buffer.owner else ():

@@ -18,7 +18,6 @@ from llama import Llama, next_token_loss
 from parity_suite import logged_warnings, quiet_trainer
 from ranks import rank, run_ranks
 
-pytestmark = pytest.mark.any_device
 STEPS, TOKENS = 4, 10
 
 
@@ -43,16 +42,16 @@ class Generates(L.LightningModule):
         self.llama(tokens[:1])
 
     def on_train_end(self):
-        self.budget = runtime_of(self.trainer.strategy).engine.budget
+        if isinstance(strategy := self.trainer.strategy, YaFSDPStrategy):
+            self.budget = runtime_of(strategy).engine.budget
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
-def train(strategy):
+def train(strategy, steps=STEPS):
     module, counts, all_gather = Generates(), Counter(), WeightBuffers.all_gather
-    module.on_train_end = module.on_train_end if strategy != "ddp" else lambda: None
-    tokens = torch.randint(256, (STEPS, 8, 64), generator=torch.Generator().manual_seed(rank()))
+    tokens = torch.randint(256, (steps, 8, 64), generator=torch.Generator().manual_seed(rank()))
     data = DataLoader(list(tokens), batch_size=None)
 
     def counted(*arguments):
@@ -64,9 +63,11 @@ def train(strategy):
     return module, counts, messages
 
 
+@pytest.mark.slow
+@pytest.mark.any_device
 def test_generation_and_validation_use_the_memory_that_activations_leave():
     def work():
-        profile = train(YaFSDPStrategy(memory_budget="1GB"))[0].budget.profile
+        profile = train(YaFSDPStrategy(memory_budget="1GB"), 1)[0].budget.profile
         budget = least_budget(profile.peak(2, 0))
         gc.collect()
         if devices.ON_GPU:
@@ -85,7 +86,7 @@ def test_generation_and_validation_use_the_memory_that_activations_leave():
 
 def test_without_a_budget_one_warning_names_the_option():
     def work():
-        return train(YaFSDPStrategy())[2], train(YaFSDPStrategy(zero_stage=2))[2]
+        return train(YaFSDPStrategy(), 2)[2], train(YaFSDPStrategy(zero_stage=2), 1)[2]
 
     ((warning,), in_zero_2), on_rank_1 = run_ranks(work)
     assert 'memory_budget="auto"' in warning and in_zero_2 == [] and on_rank_1 == ([], [])

@@ -183,7 +183,7 @@ REMOVALS = [
     Removal(Wait.GRADIENT_BUFFER_FREE, "GradBuffers._complete_gradient", "zero_.default writes", program=OWN_ORDERS),
     Removal(Wait.SCATTERED, "GradBuffers._all_reduce", "div.out writes what is read by", program=REPLICATED),
     Removal(Wait.ALL_REDUCED, "GradBuffers.reduce_scatter", "by the all-reduce", MeddlesBetweenTwoReduces, REPLICATED),
-    Removal(Wait.BORROWED_MEMORY_FREE, "WeightBuffers._evict_borrower", "by the all-gather of head", SkipsItsHead),
+    Removal(Wait.BORROWED_MEMORY_FREE, "WeightBuffers._wait_for_borrower", "by the all-gather of head", SkipsItsHead),
     Removal(Wait.MEMORY_IDLE, "GradBuffers.lay_out", "was given up", Unfreezes, replace(SHORT, frozen=(1,))),
     Removal(Wait.MEMORY_IDLE, "_Scratch.take", "was given up", program=NEEDS_STAGING),
     Removal(Wait.REDUCED, "GradBuffers.finalize_backward", "reads what is written by the reduce-scatter"),

@@ -67,6 +67,22 @@ class FrozenEnds(Wordy):
         self.head.requires_grad_(False)
 
 
+class EmbeddingUnfrozenBesideAnUnusedWeight(Wordy):
+    """The first block's gradients are still in their buffer when the embedding's first needs a place."""
+
+    def build(self):
+        super().build()
+        self.embed.requires_grad_(False)
+        self.blocks[0].unused = nn.Linear(WIDTH, WIDTH, bias=False)
+
+    def training_step(self, tokens, index):
+        self.embed.requires_grad_(index > 0)
+        return super().training_step(torch.arange(18, device=self.device).view(3, 6) + index, index)  # DDP's is local.
+
+
+case(EmbeddingUnfrozenBesideAnUnusedWeight, unused=True, slow=None)
+
+
 @case
 class TwoForwardsThenTwoBackwards(Manual):
     build = Wordy.build

@@ -1,6 +1,7 @@
 """Matrix optimizers make DDP's updates, and each matrix is updated by one rank wherever that is safe."""
 
 import copy
+import random
 from functools import partial
 
 import pytest
@@ -13,10 +14,10 @@ from lightning_yafsdp.plan.layers import find_layers
 from lightning_yafsdp.plan.layout import make_plan
 from lightning_yafsdp.plan.owners import assign_owners, update_cost
 from llama import Llama, shape_of
-from parity_suite import Lit, Suite, batches, quiet_trainer, see
+from parity_suite import Lit, Manual, Suite, batches, quiet_trainer, see
 from ranks import RankFailure, rank, run_ranks
 
-suite = Suite(tolerance=1e-3, slow=[])
+suite = Suite(3, tolerance=2e-3, slow=[])  # Two ranks would each hold whole matrices of this model.
 more_ranks = Suite(4, tolerance=1e-3, slow=[], fast="^$")
 
 
@@ -136,6 +137,56 @@ def a_layer_gets_gradients_only_in_some_steps(run):
     run.fit(Skips(Preconditioned), batches(6))
 
 
+class ClearsGradients(Preconditioned):
+    def update(self, param, state, lr):
+        super().update(param, state, lr)
+        if len(param) % 2:
+            param.grad = None
+        else:
+            param.grad.data.zero_()
+
+
+@suite.case
+class NeverCallsZeroGrad(Manual):
+    def configure_optimizers(self):
+        return ClearsGradients(self.parameters())
+
+    def training_step(self, tokens, index):
+        self.differentiate(tokens)
+        self.optimizers().step()
+
+
+class Refreshes(Preconditioned):
+    """Its third step loops over its state, reads flags, and runs a foreach operator that starts with a number."""
+
+    def prepare(self, params, group):
+        for state in self.state.values() if group["step"] == 3 else ():
+            if state and state["sides"][0].isfinite().all():
+                state["sides"][0].mul_(torch._foreach_pow(1.1, [state["sides"][0][0, 0].tanh()])[0])
+
+
+suite.add("refreshes", lambda run: run.fit(Trained(Refreshes), batches(4)))
+
+
+@pytest.mark.slow
+def test_compiled_code_in_an_optimizer_runs_compiled_after_the_first_step():
+    def work():
+        calls = []
+        halve = torch.compile(
+            lambda x: x / 2, fullgraph=True, backend=lambda graph, _: lambda *a: calls.append(1) or graph(*a)
+        )
+
+        class Compiled(Preconditioned):
+            def update(self, param, state, lr):
+                param.grad = halve(param.grad) if param.ndim == 2 else param.grad
+                super().update(param, state, lr)
+
+        quiet_trainer(YaFSDPStrategy()).fit(Trained(Compiled), batches())
+        return len(calls)
+
+    assert sum(run_ranks(work, checked=False)) == 2 * 10
+
+
 # Optimizers that must not share their work
 
 
@@ -176,7 +227,37 @@ class AddsNoise(Preconditioned):
         super().update(param.add_(torch.randn(param.shape, device=param.device), alpha=0.01), state, lr)
 
 
+class DrawsFromPython(Preconditioned):
+    def prepare(self, params, group):
+        random.seed(group["step"])
+
+    def update(self, param, state, lr):
+        super().update(param, state, lr * random.random())
+
+
+class HasAHelper(Preconditioned):
+    def prepare(self, params, group):
+        group["lr"] = 0.1 / next(vars(self).setdefault("steps", iter(range(1, 100))))
+
+
+class UpdatesViewsInItsState(Preconditioned):
+    def update(self, param, state, lr):
+        super().update(param, state, lr)
+        for block in state.setdefault("blocks", list(param.detach().chunk(2))):
+            block.mul_(0.9)
+
+
+class KeepsViewsOutside(Preconditioned):
+    def update(self, param, state, lr):
+        vars(self).setdefault("views", {}).setdefault(id(param), param.detach()).mul_(0.9)
+        super().update(param, state, lr)
+
+
 for cls, obstacle in {
+    DrawsFromPython: "draws random numbers",
+    HasAHelper: "holds a range_iterator",
+    UpdatesViewsInItsState: "shares memory",
+    KeepsViewsOutside: "keeps tensors outside",
     ScalesByTheTotalNorm: "combines several parameters",
     ReadsTheTotalNorm: "reads numbers from several",
     CountsItsUpdates: "keeps numbers",

@@ -204,6 +204,15 @@ class MoreBuffersAppearDuringTheRun(FirstBuffersAppearDuringTheRun):
 
 
 @case(trainer={"accumulate_grad_batches": 2})
+class QuantizationObserverResizesItsBuffers(Lit):
+    def build(self):
+        self.quantize = torch.ao.quantization.default_per_channel_weight_fake_quant()
+
+    def trunk(self, x):
+        return self.quantize(super().trunk(x))
+
+
+@case
 class ConstantBufferWrittenOnceByOneRank(Lit):
     """DDP undoes rank 1's writes at the next step, and passes rank 0's on."""
 

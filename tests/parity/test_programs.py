@@ -45,6 +45,13 @@ def test_each_rank_runs_a_program_of_its_own(ranks, count):
     check_all(ranks, count, own=True)
 
 
+@pytest.mark.any_device
+@pytest.mark.parametrize("order", ["straight", pytest.param("own", marks=pytest.mark.slow)])
+def test_small_layers_that_share_a_unit(order):
+    program = programs.Program(hidden=(8, 20, 5, 12) * 4 + (3,), frozen=(2,), recomputed=5, order=order)
+    run_ranks(lambda: programs.check(program))
+
+
 def test_the_real_thread_under_random_delays():
     def work():
         draw = random.Random(rank())

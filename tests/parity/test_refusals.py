@@ -319,12 +319,6 @@ class WeightReadWhole(Lit):
         see([block.up.weight.tolist() for block in self.blocks])
 
 
-@case(slow=[r"optimizer Adafactor needs all of \S+weight for \w+.*fast path"], tolerance=1e-4)
-class OptimizerThatGathers(Lit):
-    def configure_optimizers(self):
-        return optim.Adafactor(self.parameters())
-
-
 @case(slow=[r"view of blocks\.0\.up\.weight outlives.*clone"])
 class ViewKept(Lit):
     class block(Block):

@@ -52,6 +52,16 @@ def names_in(unit):
     return [slot.name for flat in unit.flats for slot in flat.slots]
 
 
+def test_small_layers_of_a_deep_stack_share_a_unit():
+    def stack(depth, width):
+        return nn.ModuleList(nn.Linear(width, width, device="meta") for _ in range(depth))
+
+    assert unit_names(stack(15, 8)) == [str(index) for index in range(15)]
+    assert unit_names(stack(17, 8)) == [*(f"{index} to {index + 1}" for index in range(0, 16, 2)), "16"]
+    assert [len(unit_names(stack(48, width))) for width in (8, 512, 1024)] == [8, 12, 48]
+    assert unit_names(nn.ModuleDict({"a": stack(17, 8), "b": stack(16, 8)}))[8:10] == ["a.16", "b.0 to b.1"]
+
+
 @seeded
 @given(models, st.integers(1, 7))
 def test_every_element_has_one_aligned_place_and_one_owner(model, ranks):
