@@ -74,8 +74,9 @@ class SharedMemoryCollectives(Collectives):
             return self._arena.allocate(count, dtype) if count else torch.zeros(0, dtype=dtype)
 
     def all_gather(self, full: torch.Tensor, shard: torch.Tensor) -> None:
-        shards = [shard, *self._wait_until_written(shard, 0, shard.numel())]
-        torch.cat(shards[-self._rank :] + shards[: -self._rank], out=full)
+        chunks = full.chunk(self._size)
+        for distance, source in enumerate([shard, *self._wait_until_written(shard, 0, shard.numel())]):
+            chunks[(self._rank + distance) % self._size].copy_(source)
         self._wait_until_read()
 
     def staging_bytes(

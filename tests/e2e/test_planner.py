@@ -70,7 +70,7 @@ class MeasuredWithTraffic(Measured):
 
 
 def train(model, shape, steps, options, precision):
-    module, strategy = MeasuredWithTraffic(model), YaFSDPStrategy(**options)
+    module, strategy = MeasuredWithTraffic(model), YaFSDPStrategy(**options, transport="collectives")
     trainer = make_trainer(strategy, precision=precision)
     trainer.fit(module, DataLoader(torch.randint(256, (2 * steps * shape[0], shape[1])), batch_size=shape[0]))
     return module

@@ -177,7 +177,9 @@ def test_a_steady_step_neither_waits_for_the_device_nor_grows(precision):
         assert len(in_use) == 12 and in_use[4:8] == in_use[8:]
 
 
-def test_the_whole_model_is_never_on_the_device():
+def test_the_whole_model_is_never_on_the_device(monkeypatch):
+    monkeypatch.setattr("lightning_yafsdp.plan.layout.MAX_SHARED_NUMEL", 0)  # as with layers of a real size
+
     class Peaks(Model):
         def on_train_start(self):
             self.peak = torch.cuda.max_memory_allocated()

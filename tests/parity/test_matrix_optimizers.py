@@ -5,10 +5,10 @@ import random
 from functools import partial
 
 import pytest
-import pytorch_optimizer
 import torch
 from torch import nn, optim
 
+import devices
 from lightning_yafsdp import YaFSDPStrategy
 from lightning_yafsdp.plan.layers import find_layers
 from lightning_yafsdp.plan.layout import make_plan
@@ -17,6 +17,7 @@ from llama import Llama, shape_of
 from parity_suite import Lit, Manual, Suite, batches, quiet_trainer, see
 from ranks import RankFailure, rank, run_ranks
 
+pytorch_optimizer = pytest.importorskip("pytorch_optimizer")
 suite = Suite(3, tolerance=2e-3, slow=[])  # Two ranks would each hold whole matrices of this model.
 more_ranks = Suite(4, tolerance=1e-3, slow=[], fast="^$")
 
@@ -93,8 +94,9 @@ def train(make, run):
 
 
 for name, make in SHARED.items():
-    # AdaFactor's own `load_state_dict` reads its momentum.
-    suite.add(name, partial(train, make), slow=["read in full by _to_copy"] * (name == "AdaFactor"))
+    # AdaFactor's own `load_state_dict` copies its momentum to the parameter's device, which on the CPU is a full read.
+    reads = name == "AdaFactor" and not devices.ON_GPU
+    suite.add(name, partial(train, make), slow=["read in full by _to_copy"] * reads)
 more_ranks.add("Muon", partial(train, SHARED["Muon"]))
 more_ranks.add("replicas", partial(train, Preconditioned), options={"shard_size": 2})
 
