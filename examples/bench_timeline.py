@@ -1,6 +1,6 @@
 """Predict the step times of YaFSDP and of FSDP2 on GPU clusters. Nothing here is measured on a GPU.
 
-    python examples/bench_timeline.py                    # all settings, in about a quarter of an hour
+    python examples/bench_timeline.py                    # all settings, in about 20 minutes
     python examples/bench_timeline.py --only one-node    # those whose name contains this
 
 Both run the example Llama at full size on fake tensors, with bf16 weights and fp32 shards. FSDP2 is recorded with
