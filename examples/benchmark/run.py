@@ -130,6 +130,8 @@ def run_rank(rank: int, contender: str, workload: Workload, port: int, results: 
 
 def measure(contender: str, workload: Workload) -> Measurement:
     """Run `fit` in new processes. Raise torch.multiprocessing's `ProcessException` if a rank fails."""
+    # Lightning sets the same count, but only after torch is imported. FSDP2's direct transport then runs much slower.
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // workload.ranks)))
     # A fork server imports torch once, and still gives each run new processes.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["lightning_yafsdp", "torch.distributed.fsdp", "torch._dynamo"])
