@@ -67,7 +67,7 @@ def train(strategy, steps=STEPS):
 @pytest.mark.any_device
 def test_generation_and_validation_use_the_memory_that_activations_leave():
     def work():
-        profile = train(YaFSDPStrategy(memory_budget="1GB"), 1)[0].budget.profile
+        profile = train(YaFSDPStrategy(memory_budget="1GB"), 3)[0].budget.profile
         budget = least_budget(profile.peak(2, 0))
         gc.collect()
         if devices.ON_GPU:
