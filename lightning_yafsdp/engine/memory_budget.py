@@ -17,7 +17,7 @@ from lightning_yafsdp.engine import memory_tracker
 from lightning_yafsdp.engine.activation_checkpoint import Observer, RecomputePolicy
 from lightning_yafsdp.engine.grad_buffers import GradBuffers
 from lightning_yafsdp.engine.memory_tracker import AllocatorTracker, OperatorTracker, Timeline
-from lightning_yafsdp.engine.optimizer_state import ElementwiseAdapter
+from lightning_yafsdp.engine.optimizer import ElementwiseAdapter
 from lightning_yafsdp.engine.scheduler import Scheduler
 from lightning_yafsdp.engine.state import ShardedModelState
 from lightning_yafsdp.engine.weight_buffers import WeightBuffers

@@ -55,15 +55,11 @@ class FlatPlan:
     dtype: torch.dtype
     gather_dtype: torch.dtype  # It differs from `dtype` under `param_dtype`, and for weights that only autocast reads.
     grad_dtype: torch.dtype  # of its gradient buffer; see Note [16-bit gradient buffers]
+    sum_dtype: torch.dtype  # in which gradients are summed over ranks and batches
     trainable: bool
     chunk: int  # elements per rank
     numel: int  # elements of all ranks, padding included
     may_skip_rounding: bool = False  # A product of 16-bit matrices may go to its fp32 gradient buffer unrounded.
-
-    @property
-    def sum_dtype(self) -> torch.dtype:
-        """The dtype in which gradients are summed over ranks and batches."""
-        return _at_least_fp32(self.dtype)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -258,6 +254,7 @@ def _flats(
                 dtype=dtype,
                 gather_dtype=gather_dtype,
                 grad_dtype=_grad_dtype(dtype, gather_dtype, reduce, is_root),
+                sum_dtype=_at_least_fp32(dtype),
                 trainable=trainable,
                 chunk=chunk,
                 numel=numel,
