@@ -94,8 +94,10 @@ def _may_write_to_buffer(ctx: Any) -> bool:
 
 def _has_fp32_products(destination: torch.Tensor) -> bool:
     """Whether the device multiplies 16-bit matrices into an fp32 result. A dry run's fake tensors stand for a GPU's."""
-    if destination.dtype != torch.float32 or not destination.is_cuda:
-        return destination.dtype == torch.float32 and isinstance(destination, compat.fake_tensor.FakeTensor)
+    if destination.dtype != torch.float32:
+        return False
+    if not destination.is_cuda:
+        return isinstance(destination, compat.fake_tensor.FakeTensor)
     return torch.version.hip is None and torch.cuda.get_device_properties(destination.device).major >= 8
 
 

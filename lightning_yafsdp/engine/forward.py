@@ -183,8 +183,6 @@ class LayerRunner:
             ):
                 return result
             weight = binding.tensor_for_one_use(view, () if is_direct else self._indirect)
-        if isinstance(module, nn.Linear):
-            return F.linear(input, weight, bias)
         return (compat.conv_forward_of(module) or F.linear)(input, weight, bias)
 
 

@@ -84,13 +84,14 @@ class MatrixOwners:
                     f"`on_before_optimizer_step`. {SEE_COMPATIBILITY}"
                 )
             self._update.finish(tracer.has_written if tracer else lambda _: False)
-        was_probe, self._must_trace = self._must_trace, False
+        self._must_trace = False
         self._update = self._tracer = None
         if gathered is None:
             return
         if isinstance(tracer, UpdateProbe):
             self._conclude(tracer)
-        self._must_trace = not was_probe and self._obstacle is None
+        else:
+            self._must_trace = self._obstacle is None
         if self._obstacle is not None:
             name, reader = gathered
             details = {"optimizer": type(self._optimizer).__name__, "reader": reader, "obstacle": self._obstacle}

@@ -132,17 +132,17 @@ class MemoryBudget:
 
     def end_no_grad(self) -> None:
         now, self._kept_without_grad = self._kept_without_grad, None
-        if now is not None and self._timeline is not None:
-            peaks = self._above_lasting(self._timeline)
-            self._passes, self._no_grad = list(map(max, self._passes, peaks)), max(self._no_grad, peaks[-1])
-        if now is not None:
-            self._keep_gathered(self.choice.kept, now)
+        if now is None:
+            return
+        if self._timeline is not None:
+            self._no_grad = max(self._no_grad, self._record_passes(self._timeline)[-1])
+        self._keep_gathered(self.choice.kept, now)
 
     def begin_update(self) -> None:
         self.end_no_grad()
         if self._timeline is None:
             return
-        self._passes = list(map(max, self._passes, self._above_lasting(self._timeline)))
+        self._record_passes(self._timeline)
         if not self._state.progress.optimizer_steps and len(self._state.optimizers) == 1:
             self._refuse_early(*self._state.optimizers)
         self._tracker.reset_peak()
@@ -155,7 +155,7 @@ class MemoryBudget:
         self.end_no_grad()
         if self._timeline is None:
             return
-        self._passes = list(map(max, self._passes, self._above_lasting(self._timeline)))
+        self._record_passes(self._timeline)
         self.close()
         profile = self._agreed_profile(self._lasting(), self._update)
         self._passes, self._update = list(profile.passes), profile.update
@@ -191,6 +191,12 @@ class MemoryBudget:
         asked = self._options.activation_checkpointing
         recomputed = self._layers if asked == "all" else asked or None
         return choose(profile, self._budget, recomputed=recomputed, keep_all=self._options.zero_stage == 2)
+
+    def _record_passes(self, timeline: Timeline) -> list[int]:
+        """Count the peaks since the last reading toward those of forward and backward, and return them."""
+        peaks = self._above_lasting(timeline)
+        self._passes = list(map(max, self._passes, peaks))
+        return peaks
 
     def _above_lasting(self, timeline: Timeline) -> list[int]:
         level = self._level_without_state + self._late_bytes()
