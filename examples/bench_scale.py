@@ -1,14 +1,18 @@
-"""Measure the engine's CPU time as one rank of 8, 256 and 4,096, with Llama 2 70B and with ten times its layers.
+"""Measure what one rank of 8, 256 and 4,096 costs.
 
-    python examples/bench_scale.py
+    python examples/bench_scale.py            # the engine's CPU time, with Llama 2 70B and with ten times its layers
+    python examples/bench_scale.py --cluster  # bytes, sockets and store requests of set-up, save, load and failure
 
-The tensors, the process group and the negotiations are fake, and everything else is real. The times are the calling
-thread's CPU time in the model's Python code, autograd, the optimizer and the engine. They exclude the operators.
+With --cluster, the simulation is also compared with real runs on 2, 8 and 16 ranks. See benchmark/cluster.py.
+
+Without it, the tensors, the process group and the negotiations are fake, and everything else is real. The times are the
+calling thread's CPU time in the model's Python code, autograd, the optimizer and the engine, without the operators.
 
 This script measures internals, so it imports private modules of the package.
 """
 
 import argparse
+import statistics
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,9 +26,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed import fake_pg  # noqa: F401  (registers the backend)
 
 from arguments import positive
+from benchmark import cluster
 from lightning_yafsdp.cli.fake_comm import InlineStreams
 from lightning_yafsdp.comm import context
-from lightning_yafsdp.comm.negotiation import NegotiationState
 from lightning_yafsdp.engine.engine import Engine, RunSettings
 from lightning_yafsdp.options import Options
 from lightning_yafsdp.plan.mesh import Mesh
@@ -32,16 +36,6 @@ from lightning_yafsdp.timeline.recorder import Recorder
 from llama import Llama, next_token_loss
 
 PRESET, BATCH_SHAPE = "llama2_70b", (1, 2048)
-
-
-class FakeNegotiator:
-    """A negotiator that acts as if all ranks had made the same request as this one."""
-
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        pass
-
-    def negotiate(self, own: NegotiationState) -> NegotiationState:
-        return own
 
 
 class TimedFakeMode(FakeTensorMode):
@@ -66,7 +60,7 @@ def fake_cluster(ranks: int) -> Iterator[TimedFakeMode]:
     dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=ranks)
     try:
         with (
-            mock.patch.multiple(context, Negotiator=FakeNegotiator, make_streams=lambda _: InlineStreams(Recorder())),
+            mock.patch.object(context, "make_streams", lambda _: InlineStreams(Recorder())),
             TimedFakeMode() as mode,
         ):
             yield mode
@@ -127,12 +121,27 @@ def measure(ranks: int, depth: int) -> tuple[float, float, int]:
     return figures
 
 
+def print_cluster_costs() -> None:
+    print("Each cell is for the median rank, the highest rank other than 0, and rank 0.")
+    print("| ranks | | phase | bytes received | sockets | store requests |", "| --- " * 6 + "|", sep="\n")
+    runs = [(size, run) for size in (2, 8, 16) for run in (cluster.real, cluster.simulated)]
+    for size, run in [*runs, (256, cluster.simulated), (4096, cluster.simulated)]:
+        for phase, costs in zip(cluster.PHASES, zip(*run(size), strict=True), strict=True):
+            cells = [f"{statistics.median_low(c[1:]):,} / {max(c[1:]):,} / {c[0]:,}" for c in zip(*costs, strict=True)]
+            print(f"| {size:,} | {run.__name__} | {phase} | {' | '.join(cells)} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument(
         "--layers", type=positive, default=80, help="layers in the model; the last row has ten times as many"
     )
-    layers = parser.parse_args().layers
+    parser.add_argument("--cluster", action="store_true", help="count the costs of what surrounds the steps")
+    args = parser.parse_args()
+    if args.cluster:
+        print_cluster_costs()
+        return
+    layers = args.layers
     measure(8, 1)  # The first run triggers torch's lazy imports, so it is not reported.
     print(f"{'ranks':>8}{'layers':>8}{'set-up s':>10}{'step s':>10}{'negotiations':>14}")
     for ranks, depth in ((8, layers), (256, layers), (4096, layers), (4096, 10 * layers)):

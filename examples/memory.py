@@ -15,11 +15,16 @@ def _process_bytes(field: str, file: str = "status") -> int:
     return int(found[1]) * 1024 if found else 0
 
 
+def _others_share() -> int:
+    """Each rank's RSS counts the pages that it shares with others in full."""
+    return _process_bytes("RssShmem") - _process_bytes("Pss_Shmem", "smaps_rollup")
+
+
 class PeakMemory:
     """Counts what is allocated after this object is made. On the CPU it needs Linux, and reads 0 elsewhere."""
 
     def __init__(self) -> None:
-        self.process_bytes_before = _process_bytes("VmRSS")
+        self.process_bytes_before = _process_bytes("VmRSS") - _others_share()
 
     def restart(self, device: torch.device) -> None:
         """Reset the peak to the current usage."""
@@ -34,6 +39,4 @@ class PeakMemory:
     def read(self, device: torch.device) -> int:
         if device.type == "cuda":
             return torch.cuda.max_memory_allocated(device)
-        # Each rank's RSS counts the pages that it shares with others in full.
-        others_share = _process_bytes("RssShmem") - _process_bytes("Pss_Shmem", "smaps_rollup")
-        return _process_bytes("VmHWM") - others_share - self.process_bytes_before
+        return _process_bytes("VmHWM") - _others_share() - self.process_bytes_before

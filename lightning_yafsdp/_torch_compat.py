@@ -433,6 +433,12 @@ def steps_like(optimizer: Optimizer, stock: type[Optimizer]) -> bool:
     )
 
 
+# Data loaders
+
+# The base class of a DataLoader's iterators, and the attribute from which they give their workers `worker_init_fn`.
+LoaderIterator: type = _get("utils.data.dataloader._BaseDataLoaderIter")
+WORKER_INIT = "_worker_init_fn"
+
 # Serialization
 
 WeightsOnlyUnpickler: Any = _get("_weights_only_unpickler.Unpickler")
@@ -483,11 +489,11 @@ def is_group_of_this_job(group: Any) -> bool:
     """Whether the group was made from the default group's ranks. Any other has a rendezvous store of its own."""
     if group is dist.group.WORLD:
         return True
-    return group in _world.pg_map and _root_store(group) is _root_store(dist.group.WORLD)
+    stores = {known: store for known, (_, store) in _world.pg_map.items()}
+    return group in stores and root_store(stores[group]) is root_store(stores[dist.group.WORLD])
 
 
-def _root_store(group: Any) -> dist.Store:
-    store = _world.pg_map[group][1]
+def root_store(store: dist.Store) -> dist.Store:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     return store

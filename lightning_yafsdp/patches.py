@@ -63,6 +63,8 @@ class Patch(Enum):
     SCRIPT_MODULE = "torch.jit._recursive.create_script_module", Undone.WITH_RUN
     # A layer that registers an unsharded parameter under another name must get the sharded one.
     PARAMETER_REGISTRATION = "torch.nn.modules.module.register_module_parameter_registration_hook", Undone.WITH_RUN
+    # SIGTERM also reaches a loader's workers, which must live until the ranks have stopped and saved.
+    WORKER_INIT = "torch.utils.data.dataloader._BaseDataLoaderIter._worker_init_fn", Undone.WITH_RUN
     # A sharded tensor has no memory to share, so `param.data = sharded` must assign a full copy.
     PARAMETER_DATA = "torch.nn.Parameter.data", Undone.WITH_TENSORS
     # The same assignment to any other tensor must raise, or that tensor would get a null pointer.
@@ -113,7 +115,7 @@ class Patches(ExitStack):
     def replace(self, patch: Patch, owner: Any, value: Any, *, name: str | None = None) -> None:
         """Set the attribute that the patch's target ends with, on a module, a class or an instance.
 
-        `name` is for a target that ends with an asterisk.
+        `name` is for a target that ends with an asterisk, or that only instances of the class have.
         """
         name = name or patch.name_in(owner)
         if name in vars(owner):

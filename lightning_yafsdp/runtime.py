@@ -11,7 +11,7 @@ Note [Aborting NCCL].
 import logging
 import sys
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,8 +23,10 @@ from torch import nn
 from lightning_yafsdp import _torch_compat
 from lightning_yafsdp.checkpoint.manager import CheckpointManager, CheckpointPlugin
 from lightning_yafsdp.checkpoint.module_snapshot import ModuleSnapshot, make_parameters_plain
+from lightning_yafsdp.comm import network
 from lightning_yafsdp.comm.context import CommContext, temporary_host_group
 from lightning_yafsdp.comm.errors import SEE_DOCS
+from lightning_yafsdp.comm.fault.deadline import exiting_after
 from lightning_yafsdp.comm.fault.store_barrier import store_barrier
 from lightning_yafsdp.comm.host_group import HostGroup
 from lightning_yafsdp.comm.negotiation import RequestKind
@@ -96,6 +98,16 @@ class Runtime:
         """Begin a run: check the release of torch, and forget how the last run ended."""
         _torch_compat.check()
         self._failure = None
+
+    def forming_default_group(
+        self, rank: int, size: int, nodes: int, master: str, backend: str
+    ) -> AbstractContextManager[None]:
+        """Enclose the adapter's call of `init_process_group`."""
+        if nodes > 1 and "gloo" in backend:
+            network.choose_gloo_interface(master)
+        if nodes > 1 and rank == 0:  # It hosts the store, to which each rank and each watchdog has a connection.
+            network.allow_open_files(2 * size)
+        return exiting_after(self.options.timeout.total_seconds(), rank, "the default process group to form")
 
     def start(self, device: torch.device, backend: str) -> None:
         """Create the run's process groups and threads, unless a hook of a run has started this one."""
@@ -208,7 +220,7 @@ class Runtime:
             return
         with temporary_host_group(label, self._mesh(), self.options.timeout) as host_group:
             if is_save:  # The user may have caught the run's exception on all ranks.
-                progress = set(host_group.all_gather("finished" if self._failure is None else self._failure.progress))
+                progress = host_group.distinct("finished" if self._failure is None else self._failure.progress)
                 if len(progress) > 1 or None in progress:
                     raise RuntimeError(f"Cannot save: {_NOT_IN_STEP}. Resume from the last checkpoint. {SEE_DOCS}")
             yield host_group

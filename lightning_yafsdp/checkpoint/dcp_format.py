@@ -5,29 +5,34 @@ and holds a rectangular chunk of a tensor or any other value. One more data file
 that is not sharded. `.metadata` lists the items, and is written last.
 """
 
-import contextlib
 import math
 import pickle
-import secrets
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.checkpoint import metadata as dcp
 
 from lightning_yafsdp._torch_compat import dcp_storage_info
-from lightning_yafsdp.checkpoint import disk, filesystem
+from lightning_yafsdp.checkpoint import disk, filesystem, mounts
+from lightning_yafsdp.checkpoint.folders import replacing_folder
 from lightning_yafsdp.checkpoint.index import Extent, append_index
 from lightning_yafsdp.checkpoint.pickling import CheckpointContents, Pickled, pickle_contiguous_tensor
-from lightning_yafsdp.checkpoint.sources import Archive, Sources, stream_archives
+from lightning_yafsdp.checkpoint.sources import Archive, Piece, Sources, stream_archives, warn_of_one_writer
 from lightning_yafsdp.checkpoint.task import Task
 from lightning_yafsdp.checkpoint.utils import Keys, dotted, leaves
 from lightning_yafsdp.tensor import ShardedTensor
 
-Chunk = dcp.ChunkStorageMetadata  # the offsets and the sizes of a rectangular part of a tensor
+
+class Chunk(NamedTuple):
+    """A rectangular part of a tensor."""
+
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -39,8 +44,7 @@ class FlatValue:
     tensor: tuple[torch.dtype, tuple[int, ...]] | None  # the dtype and the shape, if the value is a dense tensor
 
 
-@dataclass(frozen=True, slots=True)
-class _Item:
+class _Item(NamedTuple):
     """Where an item was written, with the sources of its storages, and its chunk if it is part of a sharded tensor."""
 
     file: str
@@ -51,8 +55,7 @@ class _Item:
     chunk: Chunk | None
 
 
-@dataclass(frozen=True, slots=True)
-class _ItemPlan:
+class _ItemPlan(NamedTuple):
     """An item that is yet to be written."""
 
     archive: Archive
@@ -79,58 +82,31 @@ def flatten(contents: CheckpointContents, value: Any, keys: Keys = ()) -> Iterat
 def split_into_chunks(shape: tuple[int, ...], start: int, stop: int) -> Iterator[Chunk]:
     """Split a row-major range of a tensor's elements into rectangular chunks, in order."""
     if not shape:
-        yield from [Chunk(torch.Size(), torch.Size())][start:stop]
+        yield from [Chunk((), ())][start:stop]
         return
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     while start < stop:
         offsets = tuple(start // stride % length for stride, length in zip(strides, shape, strict=True))
         axis = next(axis for axis, stride in enumerate(strides) if start % stride == 0 and stride <= stop - start)
         count = min(shape[axis] - offsets[axis], (stop - start) // strides[axis])
-        yield Chunk(torch.Size(offsets), torch.Size([*[1] * axis, count, *shape[axis + 1 :]]))
+        yield Chunk(offsets, (*[1] * axis, count, *shape[axis + 1 :]))
         start += count * strides[axis]
 
 
 def write_folder(task: Task, sources: Sources, root: Pickled, values: list[FlatValue], target: Path | str) -> None:
     """Write the checkpoint to the folder `target`. `root` is the pickle of its dictionary. This is a collective."""
-    save_id = task.on_rank_zero(lambda: secrets.token_hex(6))
-    with _replacing_folder(task, target, save_id) as folder:
-        name, planned = f"__common_{save_id}{disk.DATA_SUFFIX}", _common_items(sources, root, values)
-        try:
-            common = task.all_gather(partial(_write_items, sources, planned, 0, folder, name))[0]
-            # A rank that sees the file that rank 0 has just written shares the folder with it.
-            shared = all(task.all_gather(lambda: filesystem.exists(filesystem.join(folder, name))))
-            shards = _write_shards(task, sources, folder, save_id, shared)
-        except Exception:
-            if task.host_group.rank == 0 and isinstance(folder, str):
-                with contextlib.suppress(Exception):
-                    filesystem.remove_data_files(folder, keep=lambda name: save_id not in name)
-            raise
-        task.on_rank_zero(lambda: _write_metadata(folder, root, values, common, shards))
-
-
-@contextlib.contextmanager
-def _replacing_folder(task: Task, target: Path | str, save_id: str) -> Iterator[Path | str]:
-    """Yield the folder to write into. The new checkpoint replaces the old one only if the block succeeds."""
-    if isinstance(target, Path):
-        with disk.replacing_on_all_ranks(task, target) as temp:
-            task.on_rank_zero(temp.mkdir)
-            yield temp
-        return
-    # Object stores cannot rename. The new data files are written next to the old ones, and replacing the metadata
-    # switches from the old checkpoint to the new one.
-    task.on_rank_zero(lambda: _clear_failed_uploads(target))
-    yield target
-    task.on_rank_zero(lambda: filesystem.remove_data_files(target, keep=lambda name: save_id in name))
-
-
-def _clear_failed_uploads(url: str) -> None:
-    """Remove the data files that the folder's metadata does not list."""
-    fs, path = filesystem.get_filesystem(url)
-    if fs.isfile(path):
-        raise FileExistsError("a checkpoint file is there. Remove it, or save under another name.")
-    metadata = f"{path}/{disk.METADATA}"
-    listed = fs.cat_file(metadata) if fs.exists(metadata) else b""
-    filesystem.remove_data_files(url, keep=lambda name: name.encode() in listed)
+    with replacing_folder(task, target) as (folder, save_id, check):
+        name, planned = disk.data_file_name(None, save_id), _common_items(sources, root, values)
+        common = task.run_locally(partial(_write_items, sources, planned, 0, folder, name))
+        # A rank that sees the file that rank 0 has just written shares the folder with it.
+        if all(task.distinct(lambda: filesystem.exists(filesystem.join(folder, name)))):
+            rank = task.host_group.rank
+            by_rank = task.gather(partial(_write_shards, sources, rank, rank, folder, save_id))
+        else:
+            warn_of_one_writer(task.host_group, target, mounts.NOT_SHARED)
+            by_rank = task.run_locally(partial(_write_shards_on_rank_zero, sources, folder, save_id))
+        task.keep_on_rank_zero(check)
+        task.keep_on_rank_zero(lambda: _write_metadata(folder, root, values, common, chain.from_iterable(by_rank)))
 
 
 def _common_items(sources: Sources, root: Pickled, values: list[FlatValue]) -> list[_ItemPlan]:
@@ -147,30 +123,32 @@ def _shard_items(sources: Sources, rank: int) -> list[_ItemPlan]:
     """Plan the items of one rank's data file."""
     planned = []
     for source, info in enumerate(sources.sharded):
-        for part in (part for part in sources.parts(source) if part.rank == rank):
-            held, start = info.span.of(sources.host_group.mesh.shard_rank(rank)), 0
-            for chunk in split_into_chunks(info.shape, held.start, held.stop):
-                chunk_part = replace(part, start=start, size=chunk.sizes.numel() * info.dtype.itemsize)
-                data = pickle_contiguous_tensor(info.dtype, tuple(chunk.sizes), source)
-                planned.append(_ItemPlan(Archive(data, [[chunk_part]]), (source,), chunk))
-                start += chunk_part.size
+        for part in sources.parts(sources.whole(source), range(rank, rank + 1)):
+            width, start = info.dtype.itemsize, part.offset
+            for chunk in split_into_chunks(info.shape, start // width, (start + part.size) // width):
+                piece = Piece(source, start, math.prod(chunk.sizes) * width)
+                planned.append(
+                    _ItemPlan(Archive(pickle_contiguous_tensor(info.dtype, chunk.sizes), [piece]), (source,), chunk)
+                )
+                start += piece.size
     return planned
 
 
-def _write_shards(task: Task, sources: Sources, folder: Path | str, save_id: str, shared: bool) -> list[_Item]:
-    """Write the data file of each rank. Unless all ranks share the folder, rank 0 writes them one after another."""
+def _write_shards(sources: Sources, rank: int, writer: int, folder: Path | str, save_id: str) -> list[_Item]:
+    return _write_items(sources, _shard_items(sources, rank), writer, folder, disk.data_file_name(rank, save_id))
 
-    def write(rank: int, writer: int) -> list[_Item]:
-        if task.host_group.rank not in (rank, writer):
-            return []
-        name = f"__{rank}_{save_id}{disk.DATA_SUFFIX}"
-        return _write_items(sources, _shard_items(sources, rank), writer, folder, name)
 
-    if shared:
-        by_rank = task.all_gather(partial(write, task.host_group.rank, task.host_group.rank))
-    else:
-        by_rank = [task.all_gather(partial(write, rank, 0))[0] for rank in range(task.host_group.size)]
-    return [item for items in by_rank for item in items]
+def _write_shards_on_rank_zero(sources: Sources, folder: Path | str, save_id: str) -> list[list[_Item]]:
+    """Write the data files one after another. The other ranks learn of a failure only after they have sent all."""
+    by_rank, errors = [], []
+    for rank in sources.host_group.subtree:
+        try:
+            by_rank.append(_write_shards(sources, rank, 0, folder, save_id))
+        except Exception as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+    return by_rank
 
 
 def _write_items(sources: Sources, planned: list[_ItemPlan], writer: int, folder: Path | str, name: str) -> list[_Item]:
@@ -189,7 +167,7 @@ def _write_items(sources: Sources, planned: list[_ItemPlan], writer: int, folder
 
 
 def _write_metadata(
-    folder: Path | str, root: Pickled, values: list[FlatValue], common: list[_Item], shards: list[_Item]
+    folder: Path | str, root: Pickled, values: list[FlatValue], common: list[_Item], shards: Iterable[_Item]
 ) -> None:
     """Write `.metadata`: torch's metadata, followed by the index that index.py reads."""
     chunks: dict[int, list[_Item]] = {}
@@ -215,9 +193,9 @@ def _dcp_metadata(values: list[FlatValue], common: Iterator[_Item], chunks: dict
             indices = [dcp.MetadataIndex(name)]
         else:
             dtype, shape = value.tensor
-            stored = [item.chunk or Chunk(torch.Size([0] * len(shape)), torch.Size(shape)) for item in items]
+            stored = [item.chunk or Chunk((0,) * len(shape), shape) for item in items]
             # Tied weights have the same items. Each name gets its own copy of their chunks.
-            listed = [Chunk(torch.Size(chunk.offsets), torch.Size(chunk.sizes)) for chunk in stored]
+            listed = [dcp.ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes)) for offsets, sizes in stored]
             properties = dcp.TensorProperties(dtype)
             metadata.state_dict_metadata[name] = dcp.TensorStorageMetadata(properties, torch.Size(shape), listed)
             indices = [dcp.MetadataIndex(name, chunk.offsets) for chunk in listed]

@@ -21,36 +21,29 @@ from lightning_yafsdp.checkpoint.task import Task
 
 METADATA = ".metadata"
 DATA_SUFFIX = ".distcp"
+FOREIGN_REST = "meta.pt"  # In a folder of Lightning's own strategies, this holds all but weights and optimizers.
 
-# On these file systems, processes that write to the same page keep each other's bytes. NFS, SMB and FUSE may not.
-_PARALLEL_FILE_SYSTEMS = {"btrfs", "ceph", "ext3", "ext4", "f2fs", "gpfs", "lustre", "overlay", "tmpfs", "xfs", "zfs"}
 # Lightning resumes from last*.ckpt and from any name that contains hpc_ckpt_. A temporary name must match neither, so
 # it contains only a hash of the target's name.
 _TEMP_NAME = re.compile(r"\.yafsdp-(?P<target>[0-9a-f]{8})-(?P<host>[0-9a-f]{8})-(?P<pid>\d+)-[0-9a-f]+\.partial")
-_ABANDONED_AFTER = 3600  # seconds without a write
+# Seconds without a write. A job that saves to the same name is most likely this one, before it moved to another host.
+_ABANDONED_AFTER, _ABANDONED_AFTER_IF_SAME_NAME = 3600, 600
+_UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV)
 
 
-def supports_parallel_writes(path: Path) -> bool:
-    """Whether this process sees the file, on a file system that is known to be safe for several writers."""
-    try:
-        device, mounts = path.stat().st_dev, Path("/proc/self/mountinfo").read_text(errors="replace")
-    except OSError:
-        return False
-    return file_system_type(path.resolve(), device, mounts) in _PARALLEL_FILE_SYSTEMS
+def data_file_name(rank: int | None, save_id: str) -> str:
+    """The name of a rank's data file in a checkpoint folder, or of the common one."""
+    return f"__{'common' if rank is None else rank}_{save_id}{DATA_SUFFIX}"
 
 
-def file_system_type(path: Path, device: int, mounts: str) -> str | None:
-    """Return the type of the file system that holds `path`, given the text of /proc/self/mountinfo."""
-    found = []
-    for order, line in enumerate(mounts.splitlines()):
-        fields = line.split()
-        point = Path(re.sub(r"\\(\d{3})", lambda escape: chr(int(escape[1], 8)), fields[4]))
-        if path.is_relative_to(point):
-            # The device number tells which of several mounts is on top. It is not required to match, because btrfs
-            # subvolumes have numbers of their own.
-            is_device = fields[2] == f"{os.major(device)}:{os.minor(device)}"
-            found.append((is_device, len(point.parts), order, fields[fields.index("-") + 1]))
-    return max(found)[-1] if found else None
+def rank_of_data_file(name: str) -> int | None:
+    match = re.match(r"__(\d+)_", name)
+    return int(match[1]) if match else None
+
+
+def save_id_of(name: str) -> str:
+    """The part of a data file's or a temporary file's name that tells one save from all others."""
+    return re.split("[-_]", name.rpartition(".")[0])[-1]
 
 
 def temp_path_for(target: Path) -> Path:
@@ -58,7 +51,22 @@ def temp_path_for(target: Path) -> Path:
     return target.with_name(f".yafsdp-{_hash(target.name)}-{_host()}-{os.getpid()}-{secrets.token_hex(6)}.partial")
 
 
-def prepare(target: Path) -> Path:
+def is_temp(name: str) -> bool:
+    return _TEMP_NAME.fullmatch(name) is not None
+
+
+def writer_has_ended(temp_name: str) -> bool:
+    """Whether the process that chose this name is known to have ended. That takes a process on the same machine."""
+    if (name := _TEMP_NAME.fullmatch(temp_name)) is not None and name["host"] == _host():
+        with contextlib.suppress(PermissionError):
+            try:
+                os.kill(int(name["pid"]), 0)  # Signal 0 only asks whether the process exists.
+            except ProcessLookupError:
+                return True
+    return False
+
+
+def prepare(target: Path, *, is_folder: bool = False) -> Path:
     """Create the target's parent folder, remove abandoned temporary files from it, and return a temporary path."""
     if _is_folder(target) and not (target / METADATA).exists() and any(target.iterdir()):
         raise IsADirectoryError(errno.EISDIR, "it is a folder that is not a checkpoint. Give a path inside it.")
@@ -66,7 +74,8 @@ def prepare(target: Path) -> Path:
     for path in target.parent.glob(".yafsdp-*.partial"):
         with contextlib.suppress(OSError):
             if _is_abandoned(path, target):
-                discard(path)
+                remove(path)
+    _check_rename(target, is_folder)
     return temp_path_for(target)
 
 
@@ -92,12 +101,12 @@ def replacing(target: Path) -> Iterator[BinaryIO]:
 
 
 @contextlib.contextmanager
-def replacing_on_all_ranks(task: Task, target: Path) -> Iterator[Path]:
+def replacing_on_all_ranks(task: Task, target: Path, *, is_folder: bool = False) -> Iterator[Path]:
     """Give all ranks one temporary path. It replaces the target if the block succeeds, and is removed otherwise."""
-    temp = task.on_rank_zero(lambda: prepare(target))
+    temp = task.on_rank_zero(lambda: prepare(target, is_folder=is_folder))
     try:
         yield temp
-        task.on_rank_zero(lambda: commit(temp, target))
+        task.keep_on_rank_zero(lambda: commit(temp, target))
     except BaseException:
         if task.host_group.rank == 0:
             with contextlib.suppress(OSError):
@@ -120,7 +129,12 @@ def commit(temp: Path, target: Path) -> None:
         _sync_folder(target.parent)
         discard(previous)
     else:
-        temp.replace(target)
+        try:
+            temp.replace(target)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+            _merge(temp, target)  # Another job has just put its folder there.
     _sync_folder(target.parent)
 
 
@@ -139,37 +153,41 @@ def discard(path: Path) -> None:
 
 
 def _merge(temp: Path, target: Path) -> None:
-    """Replace one checkpoint folder by another.
-
-    No two saves use the same name for a data file, so both sets of files can be in the folder at once. Replacing the
-    metadata file switches from the old checkpoint to the new one.
-    """
-    new = {path.name for path in temp.glob(f"*{DATA_SUFFIX}")}
-    for name in new:
-        (temp / name).rename(target / name)
+    """Move the new data files next to the old ones, and then replace the metadata. See Note [Replacing a folder]."""
+    for path in list(temp.glob(f"*{DATA_SUFFIX}")):
+        path.rename(target / path.name)
     _sync_folder(target)
     (temp / METADATA).replace(target / METADATA)
     _sync_folder(target)
-    for path in target.glob(f"*{DATA_SUFFIX}"):
-        if path.name not in new:
-            path.unlink()
     discard(temp)
+
+
+def _check_rename(target: Path, is_folder: bool) -> None:
+    """Find out before anything is written, and not after."""
+    probe = temp_path_for(target)
+    probe.mkdir() if is_folder else probe.touch()
+    try:
+        probe = probe.replace(temp_path_for(target))
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        raise OSError(
+            error.errno,
+            "its file system cannot rename, so a killed save could destroy the previous checkpoint. If it is a mounted "
+            "bucket, as with Mountpoint for S3, save to the bucket's URL, such as s3://bucket/run, instead.",
+        ) from error
+    finally:
+        with contextlib.suppress(OSError):
+            discard(probe)
 
 
 def _is_abandoned(temp: Path, target: Path) -> bool:
     """Whether a temporary file was left by a killed run. Those of other jobs that save into this folder must stay."""
-    name = _TEMP_NAME.fullmatch(temp.name)
-    if name is None:
+    if (name := _TEMP_NAME.fullmatch(temp.name)) is None:
         return False
-    if name["host"] == _host():
-        try:
-            os.kill(int(name["pid"]), 0)  # Signal 0 only asks whether the process exists.
-        except ProcessLookupError:
-            return True
-    elif name["target"] == _hash(target.name):  # This job wrote it, before it was moved to another machine.
-        return True
-    written = max(path.stat().st_mtime for path in (temp, *temp.glob("*")))
-    return time.time() - written > _ABANDONED_AFTER
+    has_moved = name["host"] != _host() and name["target"] == _hash(target.name)
+    idle = time.time() - max(path.stat().st_mtime for path in (temp, *temp.glob("*")))
+    return writer_has_ended(temp.name) or idle > (_ABANDONED_AFTER_IF_SAME_NAME if has_moved else _ABANDONED_AFTER)
 
 
 def _is_folder(path: Path) -> bool:

@@ -3,7 +3,6 @@
 The safetensors library can write only tensors that are all in memory, so this module writes the header itself.
 """
 
-import contextlib
 import json
 import math
 from collections.abc import Callable, Iterator
@@ -14,9 +13,10 @@ import torch
 
 from lightning_yafsdp.checkpoint import disk
 from lightning_yafsdp.checkpoint.dtypes import DTYPE_NAMES
-from lightning_yafsdp.checkpoint.index import Index, corruption_error, read_index
+from lightning_yafsdp.checkpoint.index import Index
 from lightning_yafsdp.checkpoint.lazy import LazyStorage, LazyTensor
 from lightning_yafsdp.checkpoint.metadata_unpickler import MetadataUnpickler, Stub, TensorMetadata, tensor_metadata
+from lightning_yafsdp.checkpoint.open_files import corruption_error
 from lightning_yafsdp.checkpoint.reader import Reader
 from lightning_yafsdp.checkpoint.utils import BLOCK, memoryview_of
 
@@ -24,10 +24,9 @@ from lightning_yafsdp.checkpoint.utils import BLOCK, memoryview_of
 class Export:
     """Exports the `state_dict` tensors whose keys start with a prefix. No code from the checkpoint is run."""
 
-    def __init__(self, path: Path | str, prefix: str, dtype: torch.dtype | None) -> None:
-        self._path, self._dtype = path, dtype
-        self._index = read_index(path)
-        chosen, self.left_out = _choose(_state_dict(self._index), prefix)
+    def __init__(self, reader: Reader, prefix: str, dtype: torch.dtype | None) -> None:
+        self._reader, self._dtype = reader, dtype
+        chosen, self.left_out = _choose(_state_dict(reader.index), prefix)
         # The format allows no gaps. Writing the widest dtypes first keeps every tensor aligned.
         self.tensors = dict(sorted(chosen.items(), key=lambda item: -self._dtype_of(item[1]).itemsize))
         self.size = sum(map(self._size_of, self.tensors.values()))
@@ -35,20 +34,21 @@ class Export:
     def write(self, output: Path, progress: Callable[[int], object]) -> None:
         """Write the safetensors file. `progress` is called with the number of bytes in each block."""
         header = self._header()
-        with disk.replacing(output) as file, contextlib.closing(Reader(self._path, self._index)) as reader:
+        with disk.replacing(output) as file:
             file.write(len(header).to_bytes(8, "little") + header)
             for name, metadata in self.tensors.items():
-                for block in self._blocks(reader, name, metadata):
+                for block in self._blocks(name, metadata):
                     progress(file.write(memoryview_of(block.to(self._dtype_of(metadata)))))
 
-    def _blocks(self, reader: Reader, name: str, metadata: TensorMetadata) -> Iterator[torch.Tensor]:
+    def _blocks(self, name: str, metadata: TensorMetadata) -> Iterator[torch.Tensor]:
         """Verify a tensor's checksums, and return its elements in blocks."""
-        extents = self._index.storages.get(metadata.key)
+        reader = self._reader
+        extents = reader.index.extents.get(metadata.key)
         if extents is None:
             raise corruption_error(f"the record of {name} is missing")
         if any(extent.crc not in (None, crc) for extent, crc in zip(extents, reader.checksums(extents), strict=True)):
             raise corruption_error(f"the checksum of {name} is wrong")
-        tensor = LazyTensor(LazyStorage(reader.read, metadata.key, extents), metadata)
+        tensor = LazyTensor(LazyStorage(reader.read, metadata.key, reader.index.sizes[metadata.key]), metadata)
         count = tensor.numel()
         step = BLOCK if tensor.is_contiguous() else max(count, 1)
         return (tensor.elements(range(start, min(start + step, count))) for start in range(0, count, step))

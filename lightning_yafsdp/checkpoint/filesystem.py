@@ -7,7 +7,7 @@ import contextlib
 import os
 import secrets
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,7 +17,8 @@ from fsspec.utils import get_protocol
 
 from lightning_yafsdp.checkpoint import disk
 
-_ATOMIC_UPLOADS = {"s3", "s3a", "gs", "gcs"}  # Here an object appears only when its upload is committed.
+# Here an object appears only when its upload is committed, and an open file reads only the version that was opened.
+_ATOMIC_UPLOADS = {"s3", "s3a", "gs", "gcs"}
 _MIN_PART_BYTES = 16 << 20
 _MAX_PARTS = 9000  # S3 allows 10,000 parts per object.
 
@@ -73,8 +74,29 @@ def remove(path: Path | str) -> None:
         fs.rm_file(fs_path)
 
 
-def remove_data_files(url: str, keep: Callable[[str], bool]) -> None:
-    _remove_files(*get_filesystem(url), lambda name: name.endswith(disk.DATA_SUFFIX) and not keep(name))
+def names_in(folder: Path | str) -> list[str]:
+    fs, fs_path = get_filesystem(folder)
+    return [path.rpartition("/")[2] for path in fs.ls(fs_path, detail=False)] if fs.isdir(fs_path) else []
+
+
+def read_bytes(path: Path | str) -> bytes | None:
+    """Return None if there is no such file."""
+    fs, fs_path = get_filesystem(path)
+    with contextlib.suppress(FileNotFoundError):
+        return bytes(fs.cat_file(fs_path))
+    return None
+
+
+def remove_file(path: Path | str) -> None:
+    """Another job may have removed it already."""
+    fs, fs_path = get_filesystem(path)
+    with contextlib.suppress(FileNotFoundError):
+        fs.rm_file(fs_path)
+
+
+def may_change_while_open(path: Path | str) -> bool:
+    """Whether an open file could silently return the bytes of another that has replaced it."""
+    return isinstance(path, str) and get_protocol(path) not in _ATOMIC_UPLOADS
 
 
 @contextlib.contextmanager
@@ -103,7 +125,9 @@ def _upload_and_rename(url: str) -> Iterator[BinaryIO]:
     stem = f".yafsdp-{zlib.crc32(name.encode()):08x}-"
     temp = f"{folder}/{stem}{secrets.token_hex(6)}.partial"
     fs.makedirs(folder, exist_ok=True)
-    _remove_files(fs, folder, lambda other: other.startswith(stem))  # Remove what a killed save has left.
+    for other in fs.ls(folder, detail=False):
+        if other.rpartition("/")[2].startswith(stem):  # A killed save has left it.
+            fs.rm_file(other)
     try:
         with fs.open(temp, "wb") as file:
             yield file
@@ -112,9 +136,3 @@ def _upload_and_rename(url: str) -> Iterator[BinaryIO]:
         with contextlib.suppress(Exception):
             fs.rm_file(temp)
         raise
-
-
-def _remove_files(fs: AbstractFileSystem, folder: str, chosen: Callable[[str], bool]) -> None:
-    for file in fs.ls(folder, detail=False) if fs.isdir(folder) else []:
-        if chosen(file.rpartition("/")[2]):
-            fs.rm_file(file)

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from lightning_yafsdp import _torch_compat as compat
-from lightning_yafsdp.checkpoint.index import Extent, Index, corruption_error
+from lightning_yafsdp.checkpoint.index import Index
 from lightning_yafsdp.checkpoint.metadata_unpickler import MetadataUnpickler, TensorMetadata, tensor_metadata
+from lightning_yafsdp.checkpoint.open_files import corruption_error
 from lightning_yafsdp.checkpoint.utils import Keys, leaves, memoryview_of
 
 Read = Callable[[str, int, memoryview], None]  # Fills a buffer from the storage with a key, starting at a byte offset.
@@ -26,8 +27,8 @@ class LazyStorage:
     Once it is materialized it stays in memory, and later reads see the changes that were made to it.
     """
 
-    def __init__(self, read: Read, key: str, extents: list[Extent]) -> None:
-        self._read, self._key, self.size = read, key, sum(extent.size for extent in extents)
+    def __init__(self, read: Read, key: str, size: int) -> None:
+        self._read, self._key, self.size = read, key, size
         self._data: torch.Tensor | None = None
 
     def materialize(self) -> torch.Tensor:
@@ -137,7 +138,7 @@ _METADATA_FUNCTIONS = {
 def unpickle(index: Index, read: Read, weights_only: bool | None) -> tuple[dict[str, Any], list[LazyStorage]]:
     """Return what torch.load(map_location="cpu") would, but with LazyTensors in it, and the storages of those."""
     lazy = _find_lazy_tensors(MetadataUnpickler(index.pickle))
-    storages = {key: LazyStorage(read, key, extents) for key, extents in index.storages.items()}
+    storages = {key: LazyStorage(read, key, size) for key, size in index.sizes.items()}
     unread = {metadata.key for metadata in lazy.values()}
     checkpoint = _load(index.pickle, partial(_load_storage, storages, unread), _resolve_weights_only(weights_only))
     if not isinstance(checkpoint, dict):
@@ -200,9 +201,13 @@ def _load(data: bytes, load_storage: Callable[..., torch.TypedStorage], weights_
     except pickle.UnpicklingError as error:
         if not weights_only:
             raise
-        raise pickle.UnpicklingError(
-            "it holds more than tensors and plain values. If you trust it, pass weights_only=False to the Trainer's "
-            f"fit, validate, test or predict. {error}"
-        ) from None
+        raise untrusted_error(error) from None
     compat.validate_loaded_sparse_tensors()
     return checkpoint
+
+
+def untrusted_error(error: pickle.UnpicklingError) -> pickle.UnpicklingError:
+    return pickle.UnpicklingError(
+        "it holds more than tensors and plain values. If you trust it, pass weights_only=False to the Trainer's "
+        f"fit, validate, test or predict. {error}"
+    )

@@ -13,9 +13,10 @@ from typing import Any, Protocol
 
 import torch
 
-from lightning_yafsdp.checkpoint import disk, filesystem, restore, save
+from lightning_yafsdp.checkpoint import disk, filesystem, foreign, restore, save
 from lightning_yafsdp.checkpoint.async_save import AsyncSaver
 from lightning_yafsdp.checkpoint.load import OpenCheckpoint, load_without_ranks
+from lightning_yafsdp.checkpoint.sources import warn_of_one_writer
 from lightning_yafsdp.checkpoint.task import begin
 from lightning_yafsdp.checkpoint.utils import leaves
 from lightning_yafsdp.comm.host_group import HostGroup
@@ -71,8 +72,9 @@ class CheckpointManager:
         with self._host_group(True) as host_group:
             if custom_io is not None:
                 task, path = begin(host_group, "save", path)
+                warn_of_one_writer(host_group, path, f"the plugin {type(custom_io).__name__} needs full tensors")
                 full = save.gather_full_checkpoint(task, contents)
-                task.on_rank_zero(lambda: custom_io.save_checkpoint(full, path, storage_options=storage_options))
+                task.keep_on_rank_zero(lambda: custom_io.save_checkpoint(full, path, storage_options=storage_options))
                 return
             snapshot, location = save.snapshot(contents, self._format, host_group.rank), filesystem.locate(path)
             # SLURM's handler requeues the job as soon as its save returns.
@@ -102,10 +104,16 @@ class CheckpointManager:
         self._background.wait_for(filesystem.locate(path))
 
     def load(
-        self, path: str | Path, weights_only: bool | None, custom_io: CheckpointPlugin | None, *, alone: bool = False
+        self,
+        path: str | Path,
+        weights_only: bool | None,
+        custom_io: CheckpointPlugin | None,
+        *,
+        alone: bool = False,
+        module: torch.nn.Module | None = None,
     ) -> dict[str, Any]:
         """Return the checkpoint dictionary. Its large tensors are lazy, unless a plugin loads it, or a process that is
-        `alone`, without ranks."""
+        `alone`, without ranks. The weights in another strategy's folder get the names that they have in `module`."""
         self._release()
         self._background.wait()
         if custom_io is None and str(path).startswith(("http://", "https://")):
@@ -122,9 +130,12 @@ class CheckpointManager:
             self._loaded_from = str(path)
             if custom_io is not None:
                 return task.run_locally(partial(_load_by_plugin, custom_io, path, weights_only))
-            self._opened = OpenCheckpoint(task, filesystem.locate(path))
+            self._opened = OpenCheckpoint.open(task, filesystem.locate(path))
             try:
-                return self._opened.unpickle(weights_only)
+                checkpoint = self._opened.unpickle(weights_only)
+                if self._opened.is_foreign and module is not None:
+                    foreign.rename_weights(checkpoint, module)
+                return checkpoint
             finally:
                 if host_group.is_temporary:
                     self._close()
@@ -135,10 +146,12 @@ class CheckpointManager:
                 raise ValueError("it has no 'state_dict', so Lightning did not write it.")
             restore.load_module(module, checkpoint["state_dict"], strict)
 
-    def load_optimizers(self, optimizers: Sequence[torch.optim.Optimizer], checkpoint: Mapping[str, Any]) -> None:
+    def load_optimizers(
+        self, module: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer], checkpoint: Mapping[str, Any]
+    ) -> None:
         for optimizer, saved in zip(optimizers, checkpoint["optimizer_states"], strict=False):
             with self._reporting_mismatch(f"the optimizer {type(optimizer).__name__}"):
-                restore.load_optimizer(optimizer, saved)
+                restore.load_optimizer(optimizer, foreign.in_optimizers_order(saved, optimizer, module))
 
     def remove(self, path: str | Path, custom_io: CheckpointPlugin | None, *, is_global_zero: bool) -> None:
         """Remove a checkpoint. This is not a collective.

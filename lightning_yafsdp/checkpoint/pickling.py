@@ -6,6 +6,7 @@ bytes are spread over the ranks. The storages of plain tensors follow, and only 
 its storages by source, so rank 0 can pickle the checkpoint without gathering any sharded tensor.
 """
 
+import functools
 import io
 import pickle
 import types
@@ -98,9 +99,10 @@ class CheckpointContents:
         return _Pickler(self).run(value)
 
 
-def pickle_contiguous_tensor(dtype: torch.dtype, shape: tuple[int, ...], source: int) -> bytes:
+@functools.lru_cache(maxsize=1024)
+def pickle_contiguous_tensor(dtype: torch.dtype, shape: tuple[int, ...]) -> bytes:
     """Return the data.pkl of a torch.save file that holds just one tensor."""
-    return CheckpointContents({}).pickle(_TensorPlaceholder(dtype, shape, source)).data
+    return CheckpointContents({}).pickle(_TensorPlaceholder(dtype, shape, 0)).data
 
 
 def _describe_sharded(checkpoint: dict[str, Any], distinct: dict[int, ShardedTensor]) -> list[ShardedTensorInfo]:

@@ -1,49 +1,50 @@
 """Read the bytes of a saved checkpoint, and verify their checksums."""
 
-import threading
-from collections.abc import Iterable, Iterator
+import bisect
+from collections import defaultdict
+from collections.abc import Iterable
+from operator import attrgetter
 from pathlib import Path
-from typing import BinaryIO
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from lightning_yafsdp.checkpoint import filesystem
-from lightning_yafsdp.checkpoint.index import Extent, Index, corruption_error
+from lightning_yafsdp.checkpoint import disk
+from lightning_yafsdp.checkpoint.index import Extent, Index, parse_extents, read_extent, read_index
 from lightning_yafsdp.checkpoint.metadata_unpickler import storage_name
+from lightning_yafsdp.checkpoint.open_files import REQUEST_BYTES, OpenFiles, corruption_error, replaced_error
 from lightning_yafsdp.checkpoint.utils import BLOCK
 
-_REQUEST_BYTES = 8 * BLOCK  # the number of bytes requested from a URL at a time
+Share = list[tuple[str, Extent]]  # the bytes that one rank verifies, each range with the key of its storage
 
 
 class Reader:
-    """Reads ranges of a checkpoint's storages, from any thread.
+    """Reads ranges of a checkpoint's storages, from any thread."""
 
-    Files stay open until `close`, so that a save that replaces the checkpoint cannot mix its bytes into a load.
-    """
+    def __init__(self, files: OpenFiles, index: Index) -> None:
+        self.files, self.index = files, index
+        self._step = BLOCK // 4 if isinstance(files.path, Path) else REQUEST_BYTES
 
-    def __init__(self, path: Path | str, index: Index) -> None:
-        self._path, self._index = path, index
-        self._files: dict[str, BinaryIO] = {}
-        self._lock = threading.Lock()
-        self._step = BLOCK // 4 if isinstance(path, Path) else _REQUEST_BYTES
+    @classmethod
+    def of_all(cls, files: OpenFiles) -> "Reader":
+        """Read the whole index, and open every file. See Note [Reading while another job saves]."""
+        index = read_index(files)
+        files.keep_open(index.files())
+        return cls(files, index)
 
     def read(self, key: str, start: int, into: memoryview) -> None:
         """Fill `into` from a storage, beginning at its byte `start`."""
-        for extent in self._index.storages[key]:
-            size = min(extent.size - start, len(into))
-            if size > 0:
-                self._read(extent.file, extent.start + start, into[:size])
-                into = into[size:]
-            start = max(start - extent.size, 0)
-        if into:
-            raise corruption_error(f"{storage_name(self._index.pickle, key)} is larger than its record")
-
-    def finds_same_checkpoint(self) -> bool:
-        """Whether this process sees the checkpoint that the index describes, and not another one of the same name."""
+        if start + len(into) > self.index.sizes[key]:
+            raise corruption_error(f"{storage_name(self.index.pickle, key)} is larger than its record")
         try:
-            return self.checksums([self._index.fingerprint]) == [self._index.fingerprint.crc]
-        except (OSError, RuntimeError):
-            return False
+            while into:
+                extent = self._extent_at(key, start)
+                size = min(extent.offset + extent.size - start, len(into))
+                self.files.read_into(extent.file, extent.start + start - extent.offset, into[:size])
+                start, into = start + size, into[size:]
+        except (OSError, RuntimeError) as error:
+            if self.files.was_replaced():
+                raise replaced_error() from error
+            raise
 
     def checksums(self, extents: Iterable[Extent]) -> list[int]:
         buffer, crcs = memoryview(bytearray(self._step)), []
@@ -51,63 +52,66 @@ class Reader:
             crc = 0
             for start in range(0, extent.size, self._step):
                 block = buffer[: extent.size - start]
-                self._read(extent.file, extent.start + start, block)
+                self.files.read_into(extent.file, extent.start + start, block)
                 crc = crc32(block, crc)
             crcs.append(crc)
         return crcs
 
-    def close(self) -> None:
-        with self._lock:
-            while self._files:
-                self._files.popitem()[1].close()
-
-    def _read(self, name: str, position: int, into: memoryview) -> None:
-        with self._lock:
-            if name not in self._files:
-                self._files[name] = _open(filesystem.join(self._path, name))
-            file = self._files[name]
-            file.seek(position)
-            while into:
-                count = file.readinto(into[:_REQUEST_BYTES])  # type: ignore[attr-defined]
-                if not count:
-                    raise corruption_error(f"{name or 'the file'} is truncated")
-                into = into[count:]
+    def _extent_at(self, key: str, position: int) -> Extent:
+        known = self.index.extents.get(key, [])
+        count = bisect.bisect_right(known, position, key=attrgetter("offset"))
+        if count and position < known[count - 1].offset + known[count - 1].size:
+            return known[count - 1]
+        self.index.extents[key] = parse_extents(read_extent(self.files, self.index.lists[key]))
+        return self._extent_at(key, position)
 
 
-def extents_to_verify(index: Index, reader: int, readers: int) -> list[Extent]:
-    """Return the bytes that one of several readers verifies. All get an equal share, which may end at any byte."""
-    return [share for _, _, shares in _shares(index, readers) for owner, share in shares if owner == reader]
+class Verification:
+    """Divides a checkpoint's bytes among several readers, and checks the checksums that they return.
 
+    The files of the ranks that saved go to the readers in the same order. So a rank that resumes verifies about the
+    bytes that it is going to load, which are then in its node's page cache. Any other file is divided among all.
+    """
 
-def compare_checksums(index: Index, by_reader: list[list[int]]) -> None:
-    """Combine the checksums that the readers have computed, and raise unless they match the saved ones."""
-    remaining = [iter(crcs) for crcs in by_reader]
-    for key, extent, shares in _shares(index, len(by_reader)):
-        crc = 0
-        for owner, share in shares:
-            crc = crc32_combine(crc, next(remaining[owner]), share.size)
-        if crc != extent.crc:
-            where = f" in {extent.file}" if extent.file else ""
-            raise corruption_error(f"the checksum of {storage_name(index.pickle, key)}{where} is wrong")
+    def __init__(self, index: Index, readers: int) -> None:
+        self._index = index
+        self.shares: list[Share] = [[] for _ in range(readers)]
+        # Each extent that has a checksum, with its storage key, and the readers and sizes of its ranges.
+        self._divided: list[tuple[str, Extent, list[tuple[int, int]]]] = []
+        by_file: dict[str, Share] = defaultdict(list)
+        for key, extents in index.extents.items():
+            for extent in extents:
+                if extent.crc is not None:
+                    by_file[extent.file].append((key, extent))
+        of_ranks = sorted((rank, file) for file in by_file if (rank := disk.rank_of_data_file(file)) is not None)
+        for number, (_, file) in enumerate(of_ranks):
+            self._divide(by_file.pop(file), number, len(of_ranks))
+        for found in by_file.values():
+            self._divide(found, 0, 1)
 
+    def compare(self, by_reader: list[list[int]]) -> None:
+        """Combine the checksums of each reader's share, and raise unless they match the saved ones."""
+        remaining = [iter(crcs) for crcs in by_reader]
+        for key, extent, ranges in self._divided:
+            crc = 0
+            for reader, size in ranges:
+                crc = crc32_combine(crc, next(remaining[reader]), size)
+            if crc != extent.crc:
+                where = f" in {extent.file}" if extent.file else ""
+                raise corruption_error(f"the checksum of {storage_name(self._index.pickle, key)}{where} is wrong")
 
-def _shares(index: Index, readers: int) -> Iterator[tuple[str, Extent, list[tuple[int, Extent]]]]:
-    """Yield each extent that has a checksum, as its storage key, the extent, and its ranges with their readers."""
-    extents = [(key, extent) for key, found in index.storages.items() for extent in found if extent.crc is not None]
-    quota = sum(extent.size for _, extent in extents) // readers + 1
-    position = 0
-    for key, extent in extents:
-        shares, done = [], 0
-        while done < extent.size:
-            size = min(extent.size - done, quota - position % quota)
-            shares.append((position // quota, Extent(extent.file, extent.start + done, size, None)))
-            done, position = done + size, position + size
-        yield key, extent, shares
-
-
-def _open(path: Path | str) -> BinaryIO:
-    if isinstance(path, Path):
-        return path.open("rb", buffering=0)
-    fs, fs_path = filesystem.get_filesystem(path)
-    file: BinaryIO = fs.open(fs_path, "rb", cache_type="none")
-    return file
+    def _divide(self, extents: Share, number: int, count: int) -> None:
+        """Divide the extents of one of `count` files, as if all those files had the same size and lay end to end."""
+        readers, size = len(self.shares), sum(extent.size for _, extent in extents)
+        position = number * size
+        for key, extent in sorted(extents, key=lambda found: found[1].start):
+            ranges, done = [], 0
+            while done < extent.size:
+                reader = position * readers // (count * size)
+                length = min(extent.size - done, -(-(reader + 1) * count * size // readers) - position)
+                self.shares[reader].append(
+                    (key, Extent(extent.file, extent.start + done, length, None, extent.offset + done))
+                )
+                ranges.append((reader, length))
+                done, position = done + length, position + length
+            self._divided.append((key, extent, ranges))

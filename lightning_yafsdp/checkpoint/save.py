@@ -81,7 +81,7 @@ def gather_full_checkpoint(task: Task, contents: CheckpointContents | Exception)
     # Allocate first. If rank 0 ran out of memory during the transfer, the other ranks would be left waiting.
     infos = sources.sharded if task.host_group.rank == 0 else []
     full_tensors = task.run_locally(lambda: [torch.empty(info.shape, dtype=info.dtype, device="cpu") for info in infos])
-    task.all_gather(lambda: _gather(sources, full_tensors))
+    task.run_locally(lambda: _gather(sources, full_tensors))
     return task.run_locally(lambda: _substitute(contents, full_tensors) if task.host_group.rank == 0 else {})
 
 
@@ -94,14 +94,12 @@ def _shards_only(contents: CheckpointContents | Exception) -> Snapshot:
 def _agree_on_sources(task: Task, local: Snapshot) -> Sources:
     """Raise the error of any rank's snapshot, and number this rank's shards as rank 0 does."""
 
-    def describe() -> tuple[list[ShardedTensorInfo], list[int]] | None:
+    def check() -> None:
         if local.error is not None:
             raise local.error
-        return None if task.host_group.rank else (local.sharded, [len(storage) for storage in local.plain_storages])
 
-    described = task.all_gather(describe)[0]
-    assert described is not None
-    sharded, plain_sizes = described
+    task.run_locally(check)
+    sharded, plain_sizes = task.on_rank_zero(lambda: (local.sharded, [len(plain) for plain in local.plain_storages]))
     local_shards = task.run_locally(lambda: match_local_shards(sharded, local.sharded, local.local_shards))
     return Sources(task.host_group, sharded, plain_sizes, [*local_shards, *local.plain_storages])
 
@@ -110,10 +108,10 @@ def _gather(sources: Sources, full_tensors: list[torch.Tensor]) -> None:
     """Fill rank 0's full tensors from the shards of all ranks."""
     for source in range(len(sources.sharded)):
         if sources.host_group.rank != 0:
-            sources.send(sources.parts(source), 0)
+            sources.send([sources.whole(source)])
             continue
         position = 0
-        for block in sources.collect(sources.parts(source)):
+        for block in sources.collect(sources.whole(source)):
             memoryview_of(full_tensors[source])[position : position + len(block)] = block
             position += len(block)
 

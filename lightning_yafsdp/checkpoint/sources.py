@@ -3,10 +3,13 @@
 See Note [Sources] in pickling.py.
 """
 
+import functools
+import logging
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from zlib_ng.zlib_ng import crc32
@@ -17,31 +20,45 @@ from lightning_yafsdp.checkpoint.utils import BLOCK, bytes_of, dotted, memoryvie
 from lightning_yafsdp.checkpoint.zip_layout import ZipLayout
 from lightning_yafsdp.comm.errors import SEE_COMPATIBILITY
 from lightning_yafsdp.comm.host_group import HostGroup
+from lightning_yafsdp.plan.span import Span
 from lightning_yafsdp.tensor.provenance import DIFFERENT_INPUTS
 
+log = logging.getLogger(__name__)
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Part:
-    """A range of bytes that one rank holds: `size` bytes, from `start` in that rank's shard of a source."""
 
-    rank: int
+class Piece(NamedTuple):
+    """A range of the bytes of a source, which is saved as one storage."""
+
     source: int
     start: int
     size: int
 
 
+class Part(NamedTuple):
+    """The bytes of a piece that one rank holds: `size` bytes, from `start` in that rank's shard of the source."""
+
+    rank: int
+    source: int
+    start: int
+    size: int
+    offset: int  # in the piece
+
+
 class Archive:
-    """The contents of one torch.save file: the pickle, the byte order and the version, then one record per storage.
+    """The contents of one torch.save file: the pickle, the byte order and the version, then one record per storage."""
 
-    Each storage is given as the parts that it consists of, in order.
-    """
-
-    def __init__(self, pickle: bytes, storages: Sequence[list[Part]]) -> None:
+    def __init__(self, pickle: bytes, storages: Sequence[Piece]) -> None:
         self.leading_records, self.storages = [pickle, sys.byteorder.encode(), b"3\n"], storages
-        names = ["data.pkl", "byteorder", "version", *(f"data/{key}" for key in range(len(storages)))]
-        sizes = [*map(len, self.leading_records), *(sum(part.size for part in parts) for parts in storages)]
-        self.layout = ZipLayout(names, sizes)
+        sizes = (*map(len, self.leading_records), *(piece.size for piece in storages))
+        self.layout = (_item_layout if len(storages) == 1 else _layout)(sizes)
         self.storage_starts = self.layout.starts[len(self.leading_records) :]
+
+
+def _layout(sizes: tuple[int, ...]) -> ZipLayout:
+    return ZipLayout(["data.pkl", "byteorder", "version", *(f"data/{key}" for key in range(len(sizes) - 3))], sizes)
+
+
+_item_layout = functools.lru_cache(maxsize=256)(_layout)  # The items of a folder have few different sizes.
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -53,48 +70,57 @@ class Sources:
     plain_sizes: list[int]  # the number of bytes in each plain storage
     local: list[torch.Tensor]  # what this rank holds of each source
 
-    def parts(self, source: int) -> list[Part]:
-        """Return the parts that make up a source, in order."""
+    def whole(self, source: int) -> Piece:
         if source >= len(self.sharded):
-            return [Part(rank=0, source=source, start=0, size=self.plain_sizes[source - len(self.sharded)])]
-        info, host_group = self.sharded[source], self.host_group
-        # All shard groups hold the same data, so the tensors are divided among them to spread the writing.
-        first = host_group.mesh.shard_group(source % host_group.mesh.replicas).start
-        return [
-            Part(rank=first + owner, source=source, start=0, size=len(info.span.of(owner)) * info.dtype.itemsize)
-            for owner in info.span.owners()
-        ]
+            return Piece(source, 0, self.plain_sizes[source - len(self.sharded)])
+        return Piece(source, 0, self.sharded[source].span.numel * self.sharded[source].dtype.itemsize)
 
     def archive(self, pickled: Pickled) -> Archive:
-        return Archive(pickled.data, [self.parts(source) for source in pickled.sources])
+        return Archive(pickled.data, [self.whole(source) for source in pickled.sources])
+
+    def parts(self, piece: Piece, ranks: range) -> Iterator[Part]:
+        """Yield the parts of the piece that these ranks hold, in order."""
+        source, start, size = piece
+        if source >= len(self.sharded):
+            yield from [Part(0, source, start, size, 0)] if 0 in ranks else []
+            return
+        span, width, mesh = self.sharded[source].span, self.sharded[source].dtype.itemsize, self.host_group.mesh
+        # All shard groups hold the same data, so the tensors are divided among them to spread the writing.
+        first = mesh.shard_group(source % mesh.replicas).start
+        owners = Span(numel=size // width, offset=span.offset + start // width, chunk=span.chunk).owners()
+        for owner in range(max(owners.start, ranks.start - first), min(owners.stop, ranks.stop - first)):
+            held = span.of(owner)
+            begin, end = max(held.start * width, start), min(held.stop * width, start + size)
+            yield Part(first + owner, source, begin - held.start * width, end - begin, begin - start)
 
     def slice(self, part: Part, start: int, stop: int) -> torch.Tensor:
         """Return a range of the bytes of one of this rank's parts, on the CPU."""
         assert part.rank == self.host_group.rank
         return bytes_of(self.local[part.source])[part.start + start : part.start + stop].cpu()
 
-    def send(self, parts: Iterable[Part], writer: int) -> None:
-        """Send those of the parts that this rank holds. The writer must call `collect` with the same parts."""
-        for part in parts:
-            if part.rank == self.host_group.rank:
-                for block in self._local_blocks(part):
-                    self.host_group.send(block, writer)
+    def send(self, pieces: Iterable[Piece]) -> None:
+        """Send what this rank and those below it hold toward rank 0, which must `collect` the same pieces."""
+        assert self.host_group.parent is not None
+        try:
+            for piece in pieces:
+                for block in self.collect(piece):
+                    self.host_group.parent.write(block)
+        except BaseException:
+            self.host_group.links.abort()  # The parent would take this rank's next message for the missing bytes.
+            raise
 
-    def collect(self, parts: Iterable[Part]) -> Iterator[memoryview]:
-        """Yield the bytes of the parts in blocks, receiving those of other ranks. A block is valid until the next."""
-        for part in parts:
-            blocks = self._local_blocks(part) if part.rank == self.host_group.rank else self._receive(part)
-            yield from map(memoryview_of, blocks)
+    def collect(self, piece: Piece) -> Iterator[memoryview]:
+        """Yield the bytes of the piece that this rank and those below it hold."""
+        for part in self.parts(piece, self.host_group.subtree):
+            yield from self.blocks(part)
 
-    def _receive(self, part: Part) -> Iterator[torch.Tensor]:
-        buffer = torch.empty(min(part.size, BLOCK), dtype=torch.uint8, device="cpu")
-        for start in range(0, part.size, BLOCK):
-            block = buffer[: part.size - start]
-            self.host_group.recv(block, part.rank)
-            yield block
-
-    def _local_blocks(self, part: Part) -> Iterator[torch.Tensor]:
-        return (self.slice(part, start, min(start + BLOCK, part.size)) for start in range(0, part.size, BLOCK))
+    def blocks(self, part: Part) -> Iterator[memoryview]:
+        """Yield the bytes of a part, and receive them if they are another rank's. A block is valid until the next."""
+        ranges = ((start, min(start + BLOCK, part.size)) for start in range(0, part.size, BLOCK))
+        if part.rank == self.host_group.rank:
+            return (memoryview_of(self.slice(part, start, stop)) for start, stop in ranges)
+        link, buffer = self.host_group.link_toward(part.rank), memoryview(bytearray(min(part.size, BLOCK)))
+        return (link.read_into(buffer[: stop - start]) for start, stop in ranges)
 
 
 def match_local_shards(
@@ -121,13 +147,25 @@ def match_local_shards(
     return ordered
 
 
+def warn_of_one_writer(host_group: HostGroup, path: Path | str, reason: str) -> None:
+    if host_group.rank == 0 and host_group.size > 1:
+        folder = str(path).rstrip("/").rpartition("/")[0]
+        warn_once(f"Rank 0 writes the checkpoints in {folder} for all {host_group.size} ranks, because {reason}.")
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    log.warning("YaFSDP: %s", message)
+
+
 def stream_archives(sources: Sources, archives: Sequence[Archive], writer: int, path: Path | str) -> list[list[int]]:
-    """Write the archives one after another into a new file on rank `writer`, while other ranks send their parts.
+    """Write the archives one after another into a new file on rank `writer`. That is rank 0, to which the other ranks
+    send their parts, or the rank that holds all of them.
 
     On the writer, return the checksums of each archive's records. On other ranks, return an empty list.
     """
     if sources.host_group.rank != writer:
-        sources.send((part for archive in archives for parts in archive.storages for part in parts), writer)
+        sources.send(piece for archive in archives for piece in archive.storages)
         return []
     crcs: list[list[int]] = [[] for _ in archives]
     blocks = (block for archive, own in zip(archives, crcs, strict=True) for block in _encode(sources, archive, own))

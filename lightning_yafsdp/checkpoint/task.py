@@ -1,9 +1,10 @@
 """Run a step on several ranks, and turn a failure on one of them into the same error on all."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from lightning_yafsdp.comm.host_group import HostGroup
 
@@ -43,36 +44,50 @@ class Task:
     host_group: HostGroup
     error_prefix: str
 
-    def all_gather(self, step: Callable[[], T]) -> list[T]:
-        """Run the step on every rank, and return all their results."""
-        cause = None
-        outcome: T | PackedError
+    def run_locally(self, step: Callable[[], T]) -> T:
+        """Run the step on every rank, and return this rank's result. The result is not sent to other ranks."""
+        results, cause, failure = [], None, None
         try:
-            outcome = step()
+            results.append(step())
         except Exception as error:
-            cause, outcome = error, PackedError.of(error)
-        try:
-            outcomes = self.host_group.all_gather(outcome)
-        except RuntimeError as error:
-            reason = f"{cause}; then " if cause else ""
-            raise RuntimeError(f"{self.error_prefix}: {reason}another rank stopped answering ({error})") from error
-        results = []
-        for rank, result in enumerate(outcomes):
-            if isinstance(result, PackedError):
-                raise result.error(f"{self.error_prefix} (on rank {rank})") from cause
-            results.append(result)
-        return results
+            cause, failure = error, (self.host_group.rank, PackedError.of(error))
+        with self._naming_the_task(cause):
+            failure = self.host_group.all_reduce(failure, lambda first, second: first or second)
+        if failure is not None:
+            raise failure[1].error(f"{self.error_prefix} (on rank {failure[0]})") from cause
+        return results[0]
+
+    def keep_on_rank_zero(self, step: Callable[[], T]) -> Any:
+        """Run the step on rank 0. Return its result there, and None on the other ranks."""
+        return self.run_locally(step if self.host_group.rank == 0 else lambda: None)
 
     def on_rank_zero(self, step: Callable[[], T]) -> T:
         """Run the step on rank 0, and return its result on every rank."""
-        (result,) = self.all_gather(lambda: [step()] if self.host_group.rank == 0 else [])[0]
-        return result
+        return self._send(self.host_group.broadcast, self.keep_on_rank_zero(step))
 
-    def run_locally(self, step: Callable[[], T]) -> T:
-        """Run the step on every rank, and return this rank's result. The result is not sent to other ranks."""
-        kept: list[T] = []
-        self.all_gather(lambda: kept.append(step()))
-        return kept[0]
+    def scatter(self, step: Callable[[], list[T]]) -> T:
+        """Run the step on rank 0, and return one element of its result on each rank."""
+        return self._send(self.host_group.scatter, self.keep_on_rank_zero(step))
+
+    def gather(self, step: Callable[[], T]) -> list[T]:
+        """Run the step on every rank. Return all their results on rank 0, and an empty list on the other ranks."""
+        return self._send(self.host_group.gather, self.run_locally(step))
+
+    def distinct(self, step: Callable[[], T]) -> list[T]:
+        """Run the step on every rank, and return the different results."""
+        return self._send(self.host_group.distinct, self.run_locally(step))
+
+    def _send(self, collective: Callable[[Any], T], value: Any) -> T:
+        with self._naming_the_task(None):
+            return collective(value)
+
+    @contextmanager
+    def _naming_the_task(self, cause: Exception | None) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            reason = f"{cause}; then " if cause else ""
+            raise RuntimeError(f"{self.error_prefix}: {reason}another rank stopped answering ({error})") from error
 
 
 def begin(host_group: HostGroup, verb: str, path: T) -> tuple[Task, T]:

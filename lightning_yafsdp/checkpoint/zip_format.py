@@ -5,49 +5,54 @@ their positions. Otherwise rank 0 writes the file, and the other ranks send it t
 """
 
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from lightning_yafsdp.checkpoint import disk, filesystem
-from lightning_yafsdp.checkpoint.sources import Archive, Part, Sources, stream_archives
+from lightning_yafsdp.checkpoint import disk, filesystem, mounts
+from lightning_yafsdp.checkpoint.sources import Archive, Part, Sources, stream_archives, warn_of_one_writer, warn_once
 from lightning_yafsdp.checkpoint.task import Task
 from lightning_yafsdp.checkpoint.utils import memoryview_of
 
 _BOUNDARY_BYTES = 4096  # This much is read back at each end of a part.
+_ONE_UPLOAD = 'a file at a URL has one writer. With checkpoint_format="distributed", all ranks write'
 
 
 def write_file(task: Task, sources: Sources, archive: Archive, target: Path | str) -> None:
     """Write the archive to `target`. This is a collective."""
     if not isinstance(target, Path):
-        task.on_rank_zero(lambda: filesystem.check_no_folder_at(target))
-        task.all_gather(lambda: stream_archives(sources, [archive], 0, target))
+        task.keep_on_rank_zero(lambda: filesystem.check_no_folder_at(target))
+        warn_of_one_writer(task.host_group, target, _ONE_UPLOAD)
+        task.run_locally(lambda: stream_archives(sources, [archive], 0, target))
         return
     with disk.replacing_on_all_ranks(task, target) as temp:
-        task.on_rank_zero(lambda: temp.touch(exist_ok=False))
-        if all(task.all_gather(lambda: disk.supports_parallel_writes(temp))):
-            _write_in_parallel(task, sources, archive, temp)
+        task.keep_on_rank_zero(lambda: temp.touch(exist_ok=False))
+        if obstacles := list(filter(None, task.distinct(lambda: mounts.obstacle_to_parallel_writes(temp)))):
+            warn_of_one_writer(task.host_group, target, obstacles[-1])
+            task.keep_on_rank_zero(temp.unlink)
+            task.run_locally(lambda: stream_archives(sources, [archive], 0, temp))
         else:
-            task.on_rank_zero(temp.unlink)
-            task.all_gather(lambda: stream_archives(sources, [archive], 0, temp))
+            _write_in_parallel(task, sources, archive, temp)
 
 
 def _write_in_parallel(task: Task, sources: Sources, archive: Archive, temp: Path) -> None:
-    local = [(position, part) for position, part in _part_positions(archive) if part.rank == task.host_group.rank]
-    task.on_rank_zero(lambda: os.truncate(temp, archive.layout.size))
-    by_rank = task.all_gather(lambda: _write_parts(temp, sources, local))
-    task.on_rank_zero(lambda: _write_container(temp, archive, _record_crcs(archive, by_rank)))
-    task.all_gather(lambda: _check_boundaries(temp, sources, local))
+    own = range(task.host_group.rank, task.host_group.rank + 1)
+    placed = zip(archive.storage_starts, archive.storages, strict=True)
+    local = [(start + part.offset, part) for start, piece in placed for part in sources.parts(piece, own)]
+    task.keep_on_rank_zero(lambda: _allocate(temp, archive.layout.size))
+    by_rank = task.gather(lambda: _write_parts(temp, sources, local))
+    task.keep_on_rank_zero(lambda: _write_container(temp, archive, _record_crcs(sources, archive, by_rank)))
+    task.run_locally(lambda: _check_boundaries(temp, sources, local))
 
 
-def _part_positions(archive: Archive) -> Iterator[tuple[int, Part]]:
-    """Yield each part of the archive with its position in the file."""
-    for position, parts in zip(archive.storage_starts, archive.storages, strict=True):
-        for part in parts:
-            yield position, part
-            position += part.size
+def _allocate(temp: Path, size: int) -> None:
+    os.truncate(temp, size)
+    if mounts.may_have_one_stripe(temp):
+        warn_once(
+            f"Lustre may put each checkpoint in {temp.parent} on one stripe, so that one storage target takes the "
+            f'writes of all ranks. Run `lfs setstripe -c -1 {temp.parent}`, or use checkpoint_format="distributed".'
+        )
 
 
 def _write_parts(temp: Path, sources: Sources, parts: list[tuple[int, Part]]) -> list[int]:
@@ -56,7 +61,7 @@ def _write_parts(temp: Path, sources: Sources, parts: list[tuple[int, Part]]) ->
     with disk.synced(temp, "r+b") as file:
         for position, part in parts:
             crc = 0
-            for block in sources.collect([part]):
+            for block in sources.blocks(part):
                 crc = crc32(block, crc)
                 _write_at(file, position, block)
                 position += len(block)
@@ -64,13 +69,13 @@ def _write_parts(temp: Path, sources: Sources, parts: list[tuple[int, Part]]) ->
     return crcs
 
 
-def _record_crcs(archive: Archive, by_rank: list[list[int]]) -> list[int]:
+def _record_crcs(sources: Sources, archive: Archive, by_rank: list[list[int]]) -> list[int]:
     """Return the checksum of each record, given the checksums of the parts that each rank has written."""
     remaining = [iter(crcs) for crcs in by_rank]
     crcs = [crc32(record) for record in archive.leading_records]
-    for parts in archive.storages:
+    for piece in archive.storages:
         crc = 0
-        for part in parts:
+        for part in sources.parts(piece, range(len(by_rank))):
             crc = crc32_combine(crc, next(remaining[part.rank]), part.size)
         crcs.append(crc)
     return crcs

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from tqdm import tqdm
 
 from lightning_yafsdp.checkpoint import filesystem
 from lightning_yafsdp.checkpoint.export import Export
+from lightning_yafsdp.checkpoint.open_files import OpenFiles, read_one_version
+from lightning_yafsdp.checkpoint.reader import Reader
 
 _DTYPES = ("float64", "float32", "float16", "bfloat16")
 
@@ -32,10 +35,15 @@ def add_parser(subparsers: Any) -> None:
 def run(args: argparse.Namespace) -> None:
     output = args.output if args.output.suffix == ".safetensors" else args.output / "model.safetensors"
     dtype = getattr(torch, args.dtype) if args.dtype else None
-    try:
-        export = Export(filesystem.locate(args.checkpoint), args.strip_prefix, dtype)
-        with tqdm(total=export.size, unit="B", unit_scale=True, desc=output.name) as bar:
+
+    def write(files: OpenFiles) -> Export:
+        export = Export(Reader.of_all(files), args.strip_prefix, dtype)
+        with closing(files), tqdm(total=export.size, unit="B", unit_scale=True, desc=output.name) as bar:
             export.write(output.absolute(), bar.update)
+        return export
+
+    try:
+        export = read_one_version(filesystem.locate(args.checkpoint), write)
     except (OSError, RuntimeError, ValueError, ImportError) as error:
         sys.exit(f"yafsdp export: could not export {args.checkpoint}: {error}")
     if export.left_out:

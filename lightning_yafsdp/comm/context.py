@@ -1,4 +1,4 @@
-"""The process groups, streams and watchdog threads of one run."""
+"""The process groups, links, streams and watchdog threads of one run."""
 
 import contextlib
 import uuid
@@ -15,9 +15,11 @@ from lightning_yafsdp.comm.accelerator import AcceleratorStreams
 from lightning_yafsdp.comm.collectives import Collectives, DirectCollectives, NativeCollectives, as_bytes
 from lightning_yafsdp.comm.errors import SEE_DOCS
 from lightning_yafsdp.comm.fault import abort
-from lightning_yafsdp.comm.fault.store_barrier import reset_store_barrier, store_barrier
+from lightning_yafsdp.comm.fault.deadline import exiting_after
+from lightning_yafsdp.comm.fault.store_barrier import default_store, reset_store_barrier, store_barrier
 from lightning_yafsdp.comm.fault.watchdog import Watchdog
 from lightning_yafsdp.comm.host_group import HostGroup
+from lightning_yafsdp.comm.links import Links
 from lightning_yafsdp.comm.negotiation import NegotiationState, Negotiator
 from lightning_yafsdp.comm.streams import CollectiveError, Job, Streams, ThreadStreams, Wait, starting_batch_threads
 from lightning_yafsdp.plan.mesh import Mesh
@@ -53,24 +55,16 @@ class CommContext:
 
         self._groups: list[dist.ProcessGroup] = []
         self._aborted: list[dist.ProcessGroup] = []
-        all_ranks, host_backend = [range(mesh.world_size)], backend if backend == "fake" else "gloo"
-        negotiation_group = self._new_group(all_ranks, host_backend)
-        shard_group = self._new_group(mesh.shard_groups(), backend)
-        replica_group = self._new_group(mesh.replica_groups(), backend) if mesh.replicas > 1 else None
-        self._training_groups = list(self._groups)
-        self._device_groups = [shard_group] if replica_group is None else [shard_group, replica_group]
-        self.host_group = HostGroup(group=self._new_group(all_ranks, host_backend), rank=self.rank, mesh=mesh)
-        self.negotiator = Negotiator(negotiation_group)
+        with exiting_after(timeout.total_seconds(), self.rank, "the other ranks to connect"):
+            store = self._connect_hosts(is_fake=backend == "fake")
+        with exiting_after(timeout.total_seconds(), self.rank, "the process groups to form"):
+            shard_group = self._new_group(mesh.shard_groups(), backend)
+            replica_group = self._new_group(mesh.replica_groups(), backend) if mesh.replicas > 1 else None
         transport = collectives_for(backend, device)
         self.collectives = transport(shard_group, replica_group, within_node=mesh.shards_within_node)
         self.streams = make_streams(device)
-
-        store: Any = negotiation_group.get_group_store()
-        # The store may outlive a job that torchrun restarts, and still hold the reason why that job ended.
-        run_id = "" if backend == "fake" else self.host_group.broadcast(uuid.uuid4().hex)
-        store = dist.PrefixStore(f"watchdog/{run_id}", store if backend == "fake" else store.clone())
-        self.watchdog = Watchdog(negotiation_group, store, timeout, self.streams, self._abort_from_watchdog)
-        reset_store_barrier(run_id)
+        parts = self.negotiator.links, store, timeout, self.streams, self._abort_from_watchdog
+        self.watchdog = Watchdog(self.rank, mesh.world_size, *parts)
         # NCCL connects at a communicator's first use, which blocks the host. That must not happen inside a step.
         self.broadcast(torch.zeros(1, device=device), "the first collective")
         if transport is DirectCollectives and mesh.shards_within_node and mesh.shard_size > 1:
@@ -87,7 +81,8 @@ class CommContext:
         return self.collectives.allocate_source(count, dtype, self.device)
 
     def negotiate(self, own: NegotiationState) -> NegotiationState:
-        with self.must_complete(), self.waiting_for(f"the other ranks while {own.winner.label}"):
+        label = f"the other ranks while {own.winner.label}"
+        with self.must_complete(), self.waiting_for(label), self.streams.negotiating():
             return self.negotiator.negotiate(own)
 
     def wait(self, job: Job, reason: Wait) -> None:
@@ -112,7 +107,7 @@ class CommContext:
     def broadcast(self, tensor: torch.Tensor, label: str) -> None:
         """Send rank 0's tensor to all ranks, on the compute stream."""
         with self.collective(label):
-            for group in self._device_groups:
+            for group in self._groups:
                 dist.broadcast(as_bytes(tensor), group=group, group_src=0)
 
     @contextlib.contextmanager
@@ -165,28 +160,49 @@ class CommContext:
     def close(self, *, failed: bool) -> None:
         self.watchdog.close()
         if failed:
+            self.negotiator.links.abort()
+            self.host_group.links.abort()
             abort.abort_gloo(self._groups)
             self.collectives.abort()
             self._abort_nccl(self._groups)  # Destroying a communicator in the usual way needs its other ranks.
-        self.watchdog.peer_monitor.close()
+        else:  # A watchdog that is still running would take a closed link for a lost rank.
+            with contextlib.suppress(dist.DistNetworkError):
+                self.host_group.barrier()
+        self.negotiator.links.close()
+        self.host_group.links.close()
         self.streams.close()
         self.collectives.close()
         for group in self._groups:
             with contextlib.suppress(ValueError):  # The user has destroyed all groups.
                 dist.destroy_process_group(group)
         # A group releases its threads and sockets only with its last reference.
-        del self.watchdog.peer_monitor, self._groups, self._training_groups, self._device_groups, self._aborted
-        del self.host_group, self.negotiator, self.collectives
+        del self._groups, self._aborted, self.collectives
 
     def _abort_from_watchdog(self, everything: bool) -> None:
         """The main thread may go on with garbage after NCCL is aborted, so the host group, which a save needs, is
         aborted before that."""
         assert dist.group.WORLD is not None
-        abort.abort_gloo([*self._groups, dist.group.WORLD] if everything else self._training_groups)
+        self.negotiator.links.abort()
+        if everything:
+            self.host_group.links.abort()
+        abort.abort_gloo([*self._groups, dist.group.WORLD] if everything else self._groups)
         self.collectives.abort()
         self.streams.abandon()
         if everything:
             self._abort_nccl(all_process_groups())
+
+    def _connect_hosts(self, *, is_fake: bool) -> dist.Store:
+        """Make the links, and return a connection to the rendezvous store that only the watchdog uses."""
+        store, seconds = default_store(), self.timeout.total_seconds()
+        if is_fake:
+            self.negotiator, self.host_group = Negotiator(Links(seconds)), HostGroup(rank=self.rank, mesh=self.mesh)
+            return store
+        self.negotiator = Negotiator.connect(store, self.rank, self.mesh.world_size, seconds)
+        self.host_group = HostGroup.connect(store, self.rank, self.mesh, seconds)
+        # The store may outlive a job that torchrun restarts, and still hold the reason why that job ended.
+        run_id = self.host_group.all_reduce(uuid.uuid4().hex, min)
+        reset_store_barrier(run_id)
+        return dist.PrefixStore(f"yafsdp/watchdog/{run_id}", store.clone())  # type: ignore[attr-defined]
 
     def _abort_nccl(self, groups: list[dist.ProcessGroup]) -> None:
         if self.uses_nccl:
@@ -213,9 +229,7 @@ class CommContext:
 def temporary_host_group(label: str, mesh: Mesh, timeout: timedelta) -> Iterator[HostGroup]:
     """Create a host group for work outside a run, once all ranks have arrived with the same label."""
     store_barrier(label, timeout.total_seconds())
-    group = dist.new_group(backend="gloo", timeout=timeout, group_desc=OWN_GROUP)
-    try:
-        yield HostGroup(group=group, rank=group.rank(), mesh=mesh, is_temporary=True)
-        dist.barrier(group)  # A rank that closes its sockets early may discard data that others have yet to read.
-    finally:
-        dist.destroy_process_group(group)
+    host_group = HostGroup.connect(default_store(), dist.get_rank(), mesh, timeout.total_seconds(), is_temporary=True)
+    with contextlib.closing(host_group.links):
+        yield host_group
+        host_group.barrier()

@@ -10,13 +10,13 @@ ceil(log2 N) rounds of messages.
 """
 
 import operator
-import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
+
+from lightning_yafsdp.comm.links import Link, Links, connect
 
 
 class RequestKind(IntEnum):
@@ -102,44 +102,21 @@ def _merged(one: dict[Any, Any] | None, other: dict[Any, Any] | None, both: Call
 
 
 class Negotiator:
-    """Exchanges requests over gloo. In round k, each rank sends all that it knows to the rank that is 2**k after it."""
+    """Exchanges requests over links. In round k, each rank sends all that it knows to the rank 2**k after it."""
 
-    FRAME = 4096  # Receivers post this many bytes. The rare longer message sends its rest separately.
+    def __init__(self, links: Links, rounds: Sequence[tuple[Link, Link]] = ()) -> None:
+        self.links, self._rounds = links, rounds
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self._send, self._recv = group.send, group.recv  # The engine patches these later, for the user's calls.
-        rank, size = group.rank(), group.size()
-        distances = [1 << power for power in range((size - 1).bit_length())]
-        self._rounds = [((rank + distance) % size, (rank - distance) % size) for distance in distances]
-        self._outbox, self._inbox = bytearray(self.FRAME), bytearray(self.FRAME)
-        self._outgoing, self._incoming = _tensor_over(self._outbox), _tensor_over(self._inbox)
+    @classmethod
+    def connect(cls, store: dist.Store, rank: int, size: int, timeout: float) -> "Negotiator":
+        links, distances = Links(timeout), [1 << power for power in range((size - 1).bit_length())]
+        targets, sources = ([(rank + sign * distance) % size for distance in distances] for sign in (1, -1))
+        return cls(links, list(zip(*connect(store, rank, targets, sources, links, "negotiation"), strict=True)))
 
     def negotiate(self, own: NegotiationState) -> NegotiationState:
         """Return the merged states of all ranks."""
         for target, source in self._rounds:
             plain = (tuple(own.winner), own.least_urgent[:4], *own[2:])  # Only the winner's payload is needed.
-            winner, least_urgent, *rest = pickle.loads(self._exchange(pickle.dumps(plain), target, source))
+            winner, least_urgent, *rest = target.exchange(plain, source)
             own = own.merge(NegotiationState(Request(*winner), Request(*least_urgent), *rest))
         return own
-
-    def _exchange(self, message: bytes, target: int, source: int) -> bytearray:
-        framed = len(message).to_bytes(8, "little") + message
-        self._outbox[: min(len(framed), self.FRAME)] = framed[: self.FRAME]
-        receiving = self._recv([self._incoming], source, 0)
-        sending = [self._send([self._outgoing], target, 0)]
-        if len(framed) > self.FRAME:
-            sending.append(self._send([_tensor_over(bytearray(framed[self.FRAME :]))], target, 1))
-        receiving.wait()
-        end = 8 + int.from_bytes(self._inbox[:8], "little")
-        received = self._inbox[8:end]
-        if end > self.FRAME:
-            rest = bytearray(end - self.FRAME)
-            self._recv([_tensor_over(rest)], source, 1).wait()
-            received += rest
-        for work in sending:
-            work.wait()
-        return received
-
-
-def _tensor_over(memory: bytearray) -> torch.Tensor:
-    return torch.frombuffer(memory, dtype=torch.uint8)

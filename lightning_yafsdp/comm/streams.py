@@ -48,6 +48,7 @@ class Wait(Enum):
 
 
 JobKind = Literal["all-gather", "reduce-scatter", "all-reduce"]
+IntervalKind = JobKind | Literal["negotiation"]
 # The index of the stream that runs each kind.
 STREAM_OF: dict[JobKind, int] = {"all-gather": 0, "reduce-scatter": 0, "all-reduce": 1}
 
@@ -64,9 +65,9 @@ class Job:
 
 @dataclass(frozen=True, slots=True)
 class Interval:
-    """Seconds since a recording began, in which a collective ran or the compute stream waited for one."""
+    """Seconds since a recording began, in which a collective ran or the compute stream waited."""
 
-    kind: JobKind
+    kind: IntervalKind
     is_wait: bool
     start: float
     end: float
@@ -77,7 +78,7 @@ class Streams(ABC):
 
     def __init__(self) -> None:
         self._last: dict[int, Job] = {}  # by stream
-        self._marks: list[tuple[JobKind, bool, Any, Any]] | None = None
+        self._marks: list[tuple[IntervalKind, bool, Any, Any]] | None = None
         self._origin: Any = None
 
     def submit(self, kind: JobKind, unit: str, work: Callable[[], None], *, reason: Wait) -> Job:
@@ -130,6 +131,10 @@ class Streams(ABC):
     def start_recording(self) -> None:
         self._marks, self._origin = [], self._now()
 
+    def negotiating(self) -> AbstractContextManager[None]:
+        """Enclose a negotiation. On a GPU it counts as a wait only once the device has run out of work."""
+        return nullcontext() if self._marks is None else self._marked("negotiation", True)
+
     def stop_recording(self) -> tuple[float, list[Interval]]:
         """The recording's length and its intervals. On a GPU this waits for the device."""
         self.join(Wait.COMMUNICATOR_IDLE)
@@ -141,7 +146,7 @@ class Streams(ABC):
         ]
 
     @contextmanager
-    def _marked(self, kind: JobKind, is_wait: bool) -> Iterator[None]:
+    def _marked(self, kind: IntervalKind, is_wait: bool) -> Iterator[None]:
         marks, start = self._marks, self._now()
         yield
         if marks is not None:

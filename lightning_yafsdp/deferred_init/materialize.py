@@ -46,8 +46,9 @@ class Materializer:
         self._graphs: dict[str, InitGraph] = {}
         self._write_counts: dict[str, int] = {}  # These are for plain meta tensors, which have no init graph.
         self._names: dict[str, list[str]] = {}  # All names of each tensor without memory, under its first name.
-        if len(set(self._on_all_ranks(lambda: self._take_graphs(module)))) > 1:
-            raise _ranks_differ_error(self._on_all_ranks(lambda: list(self._names)))
+        if len(self._on_all_ranks(lambda: self._take_graphs(module))) > 1:
+            assert host_group is not None
+            raise _ranks_differ_error(set(self._names), host_group)
 
     def materialize(self, module: nn.Module, *, provided: Collection[str]) -> None:
         """Give every tensor that was on meta its value, or only memory if a checkpoint is about to provide it."""
@@ -63,9 +64,10 @@ class Materializer:
         self._raise_for(self._on_all_ranks(lambda: self._write_all(module, graphs, write_counts)))
 
     def _on_all_ranks(self, function: Callable[[], T]) -> list[T]:
+        """Return the different results that the ranks get."""
         if not self._host_group:
             return [function()]
-        return Task(self._host_group, "Could not materialize the module").all_gather(function)
+        return Task(self._host_group, "Could not materialize the module").distinct(function)
 
     def _take_graphs(self, module: nn.Module) -> int:
         """Make every deferred tensor plain, and return a checksum of the names of the tensors without memory."""
@@ -125,9 +127,9 @@ class Materializer:
             raise ValueError(" ".join([*problems, _USE_EMPTY_INIT] if on_meta or unreproducible else problems))
 
 
-def _ranks_differ_error(names_by_rank: list[list[str]]) -> ValueError:
-    first = set(names_by_rank[0])
-    rank, names = next((rank, set(names)) for rank, names in enumerate(names_by_rank) if set(names) != first)
+def _ranks_differ_error(own: set[str], host_group: HostGroup) -> ValueError:
+    first = host_group.broadcast(own)
+    ((rank, names),) = host_group.all_reduce([] if own == first else [(host_group.rank, own)], lambda a, b: a or b)
     return ValueError(
         f"These have memory on only one of ranks 0 and {rank}: {format_names(sorted(first ^ names))}. Build the module "
         "the same way on every rank. To start from pretrained weights, call lightning_yafsdp.load_pretrained on each."

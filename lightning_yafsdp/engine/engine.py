@@ -218,15 +218,18 @@ class Engine:
         self.state.context.communicator = self._after_run
         self.state.context.mark_written()
         if unshard:
+            self.comm.join(Wait.MEMORY_IDLE)
+        # A graph that the module keeps, as in a stored loss, still refers to these parts.
+        self.weights.release()
+        self.grads.release()
+        if unshard:
             with torch.inference_mode(False):
                 module_buffers.unshard(self._module)
                 unshard_module(self._module, self.state, self.comm)
         for module in self._module.modules():
             if isinstance(module, nn.RNNBase):
                 compat.refresh_flat_weights(module)
-        # A graph that the module keeps, as in a stored loss, still refers to these parts.
-        for part in (self.weights, self.grads, self.state):
-            part.release()
+        self.state.release()
 
     def _begin_training_step(self, batch: Any, broadcast_buffers: bool) -> None:
         """One negotiation tells whether to broadcast the module's buffers, and whether to measure this batch."""

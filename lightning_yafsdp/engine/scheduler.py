@@ -62,6 +62,9 @@ class Scheduler:
         self.negotiations = 0
         self.has_served_one_rank = False  # Some remote operation was not requested by all ranks.
         self.own_os_signals = self.agreed_os_signals = 0
+        # Entries to send along at the start of the next training step, and those of all ranks from the last start.
+        self.own_notes: dict[Any, Any] = {}
+        self.agreed_notes: dict[Any, Any] = {}
         self._order = ExecutionOrder()
         # The agreed schedule, of which the ops before the cursor have been issued.
         self._schedule: Schedule = []
@@ -178,7 +181,8 @@ class Scheduler:
         root = (UNSHARD, self._state.root.index), self._weights.status_of(self._state.root.index).missing
         forward = self._order.recorded(Phase.FORWARD, self._first_op) if self._starts_alike and self._first_op else []
         schedule = [root, *make_schedule(forward, self._weights.status_of)]
-        agreed = self.barrier(label, schedule, maxima=lambda: (not forward, *flags))
+        agreed = self.barrier(label, schedule, maxima=lambda: (not forward, *flags), shared=self.own_notes)
+        self.own_notes, self.agreed_notes = {}, agreed.shared or {}
         # A rank that negotiates before its first layer would first have to issue the whole schedule, for nothing.
         return agreed.maxima[1:], agreed.winner.payload[: 1 if agreed.maxima[0] else None]
 

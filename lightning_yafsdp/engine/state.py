@@ -169,6 +169,8 @@ def shard_module(module: nn.Module, plan: Plan, context: ShardContext, comm: Com
 
 def unshard_module(module: nn.Module, state: ShardedModelState, comm: CommContext) -> None:
     """Make every parameter a full, plain one again, on the CPU, and without its gradient."""
+    for param in state.params:
+        param.sharded.grad = None
     for flat in state.flats:
         _unshard_flat(flat, comm)
     for tensor in module.parameters():
@@ -178,15 +180,18 @@ def unshard_module(module: nn.Module, state: ShardedModelState, comm: CommContex
 
 
 def _unshard_flat(flat: FlatParam, comm: CommContext) -> None:
-    full_flat = comm.allocate(flat.plan.numel, flat.plan.dtype)
-    with comm.collective(f"the last all-gather of {flat.unit.name}") as collectives:
-        collectives.all_gather(full_flat, flat.shard)
+    """Gather one parameter at a time, and then free the shard. The peak is the model and one more tensor."""
     for param in flat.params:
-        tensor = param.sharded
-        values = torch.empty_strided(tensor.shape, param.original_strides, dtype=tensor.dtype, device="cpu")
-        full = nn.Parameter(values.copy_(param.view_in(full_flat)), tensor.requires_grad)
+        tensor, span = param.sharded, param.slot.span
+        with comm.collective(f"the last all-gather of {param.name}") as collectives:
+            values = collectives.gather_tensor(flat.shard[span.in_chunk(comm.shard_rank)], span).view(tensor.shape)
+        if not values.is_cpu or values.stride() != param.original_strides:
+            strided = torch.empty_strided(tensor.shape, param.original_strides, dtype=tensor.dtype, device="cpu")
+            values = strided.copy_(values)
+        full = nn.Parameter(values, tensor.requires_grad)
         full.__class__ = param.original_class
         swap_contents(tensor, full, user_attributes(tensor))
+    flat.shard = flat.shard.new_empty(0)
 
 
 @torch.no_grad()

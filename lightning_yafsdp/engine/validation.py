@@ -40,7 +40,7 @@ def check_same_on_all_ranks(module: nn.Module, settings: str, comm: CommContext)
     if agreed.unanimous:
         return
     ranks = sorted((agreed.winner.rank, agreed.least_urgent.rank))
-    sides = [comm.host_group.broadcast(lines, rank) for rank in ranks]
+    sides = comm.host_group.all_reduce([lines] if comm.rank in ranks else [], list.__add__)
     one, other = next(pair for pair in zip_longest(*sides, fillvalue="nothing more") if pair[0] != pair[1])
     raise ValueError(
         f"The model differs between ranks: rank {ranks[0]} has {one}, where rank {ranks[1]} has {other}. "

@@ -72,19 +72,28 @@ class Launcher(LauncherBase):
 
     # Every Trainer has a launcher of its own, but the ranks belong to the process.
     _sweep_job: ClassVar[_SweepJob | None] = None
+    _watched: ClassVar[list[subprocess.Popen]] = []
 
     def launch(self, function: Callable, *args: Any, **kwargs: Any) -> Any:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            Launcher._watched = self.procs or Launcher._watched
+            return function(*args, **kwargs)
+
         if Launcher._sweep_job is not None and Launcher._sweep_job.number != _sweep_job_number():
             Launcher._sweep_job.close()
             Launcher._sweep_job = None
         try:
-            return super().launch(function, *args, **kwargs)
+            return super().launch(run, *args, **kwargs)
         except Exception:
             if Launcher._sweep_job is not None:
                 # Hydra reports the error after the last job, so the children's exits must not end the sweep.
                 Launcher._sweep_job.failed = True
                 Launcher._sweep_job.watched.clear()
             raise
+
+    def let_ranks_exit(self) -> None:
+        """Lightning's observer kills all ranks when one exits with any code but 0, even while they are still saving."""
+        Launcher._watched.clear()
 
     @override
     def children_starter(self) -> Callable[[], None] | None:

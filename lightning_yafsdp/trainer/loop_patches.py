@@ -21,6 +21,8 @@ from lightning_yafsdp.engine.engine import Engine
 from lightning_yafsdp.patches import Patch, Patches
 from lightning_yafsdp.runtime import Runtime
 from lightning_yafsdp.trainer._lightning_compat import checkpoint_connector, signal_connector
+from lightning_yafsdp.trainer.launcher import Launcher
+from lightning_yafsdp.trainer.loader_workers import protect_workers
 
 log = logging.getLogger("lightning_yafsdp")
 
@@ -56,6 +58,8 @@ class LoopPatches:
         for loop in (epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
             patches.wrap(Patch.END_OF_EVALUATION, loop, self._end_evaluation)
         patches.wrap(Patch.END_OF_PREDICTION, trainer.predict_loop, self._end_prediction)
+        self._worker_patches = patches.enter_context(Patches())
+        protect_workers(self._worker_patches)
         patches.wrap(Patch.SIGTERM_HANDLER, signals, self._note_sigterm)
         self._requeue: Callable[..., None] | None = patches.wrap(Patch.REQUEUE_HANDLER, signals, self._note_requeue)
         patches.replace(Patch.METRIC_SYNC, torchmetrics.Metric, self._guarded_metric_sync())
@@ -133,11 +137,14 @@ class LoopPatches:
                 # Lightning would exit with 0, and a job scheduler would conclude that the job has finished.
                 error.code = 128 + signal.SIGTERM  # type: ignore[attr-defined]
                 self._engine.drain(RequestKind.BARRIER, "stopping after SIGTERM")
+                if isinstance(launcher := self._trainer.strategy.launcher, Launcher):
+                    launcher.let_ranks_exit()
             if isinstance(error, RuntimeError) and NO_DATA_POINTER in str(error):
                 error.add_note(_RAW_MEMORY)
             self._runtime.fail(error, orderly=orderly)
             if self._runtime.options.start_method != "popen":  # Spawned ranks exit without a teardown.
                 self._runtime.abandon_saves()
+                self._worker_patches.close()
             raise
 
     def _end_training(self, on_train_end: Callable[[], None]) -> None:

@@ -143,7 +143,11 @@ class YaFSDPStrategy(StrategyBase):
             raise ValueError(f'YaFSDP does not run on {self.root_device.type}. Use accelerator="cuda" or "cpu".')
         check_lightning(self)
         self._runtime.reset()
-        super().setup_environment()
+        assert self.cluster_environment is not None
+        self.set_world_ranks()
+        cluster = self.global_rank, self.world_size, self.num_nodes, self.cluster_environment.main_address
+        with self._runtime.forming_default_group(*cluster, self._chosen_backend()):
+            super().setup_environment()
         self._runtime.start(self.root_device, self._chosen_backend())
         if self.lightning_module is not None:
             resume_as_rank_zero_does(self.lightning_module.trainer, self._runtime)
@@ -363,8 +367,8 @@ class YaFSDPStrategy(StrategyBase):
         by_plugin = self._has_user_checkpoint_io or str(checkpoint_path).startswith(("http://", "https://"))
         if not by_plugin and "weights_only" not in inspect.signature(Trainer.fit).parameters:
             weights_only = False
-        alone = not dist.is_initialized()
-        return self._runtime.checkpoints.load(checkpoint_path, weights_only, self._users_plugin(), alone=alone)
+        plugin, alone, module = self._users_plugin(), not dist.is_initialized(), self.lightning_module
+        return self._runtime.checkpoints.load(checkpoint_path, weights_only, plugin, alone=alone, module=module)
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
@@ -375,7 +379,8 @@ class YaFSDPStrategy(StrategyBase):
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        self._runtime.checkpoints.load_optimizers(self.optimizers, checkpoint)
+        assert self.lightning_module is not None
+        self._runtime.checkpoints.load_optimizers(self.lightning_module, self.optimizers, checkpoint)
 
     def _users_plugin(self) -> CheckpointIO | None:
         return self.checkpoint_io if self._has_user_checkpoint_io else None

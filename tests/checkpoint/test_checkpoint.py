@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 
 import small_runs
 from lightning_yafsdp import YaFSDPStrategy
-from lightning_yafsdp.checkpoint import disk, save, sources
+from lightning_yafsdp.checkpoint import mounts, save, sources
 from lightning_yafsdp.checkpoint.lazy import LazyStorage
 from lightning_yafsdp.checkpoint.reader import Reader
 from ranks import make_trainer, rank, run_ranks
@@ -116,7 +116,7 @@ def test_every_way_of_saving_has_ddps_contents_and_resumes_on_any_rank_count(tmp
         for format in FORMATS:
             trainer = fit(options={"checkpoint_format": format})
             trainer.save_checkpoint(tmp_path / format)
-        disk.supports_parallel_writes = lambda path: dist.get_rank() == 0
+        mounts.type_of = lambda path: "nfs4" if dist.get_rank() else "ext4"
         fit().save_checkpoint(tmp_path / "streamed")
         straight = fit(epochs=2).lightning_module.state_dict()
         for format in FORMATS:

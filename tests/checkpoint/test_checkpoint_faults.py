@@ -16,7 +16,7 @@ from test_checkpoint import FORMATS, AtEpochEnd, Model, assert_same, fit, resume
 from test_checkpoint_files import alone
 
 from lightning_yafsdp import YaFSDPStrategy
-from lightning_yafsdp.checkpoint import disk
+from lightning_yafsdp.checkpoint import mounts
 from lightning_yafsdp.checkpoint.manager import CheckpointManager
 from ranks import run_ranks
 
@@ -49,7 +49,7 @@ def test_a_failed_save_raises_on_every_rank_and_keeps_the_previous_checkpoint(tm
         straight = fit(epochs=2).lightning_module.state_dict()
         for name, format in (("file", "file"), ("distributed", "distributed"), ("streamed", "file")):
             path = tmp_path / "saved" / name
-            disk.supports_parallel_writes = lambda temp, name=name: name != "streamed"
+            mounts.obstacle_to_parallel_writes = lambda temp, name=name: "it is slow" if name == "streamed" else None
             failing = AtEpochEnd(lambda trainer, path=path: fail_in_every_way(trainer, path))
             fit(options={"checkpoint_format": format}, callbacks=[failing])
             assert_same(resumed(path), straight)

@@ -22,7 +22,7 @@ from hypothesis import strategies as st
 from lightning.pytorch.plugins import TorchCheckpointIO
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save, torch_save_to_dcp
 
-from lightning_yafsdp.checkpoint import disk
+from lightning_yafsdp.checkpoint import disk, mounts
 from lightning_yafsdp.checkpoint.dcp_format import split_into_chunks
 from lightning_yafsdp.checkpoint.lazy import LazyTensor
 from lightning_yafsdp.checkpoint.manager import CheckpointManager
@@ -34,13 +34,8 @@ from lightning_yafsdp.plan.mesh import Mesh
 both_formats = pytest.mark.parametrize("format", ["file", "distributed"])
 
 
-class Alone(HostGroup):
-    def all_gather(self, value):
-        return [value]
-
-
 def alone(label):
-    return contextlib.nullcontext(Alone(group=None, rank=0, mesh=Mesh(world_size=1, shard_size=1)))
+    return contextlib.nullcontext(HostGroup(rank=0, mesh=Mesh(world_size=1, shard_size=1)))
 
 
 @pytest.fixture
@@ -315,28 +310,28 @@ def test_only_abandoned_temporary_files_are_removed(make, tmp_path, monkeypatch)
     with subprocess.Popen([sys.executable, "-S", "-c", ""]) as ended:
         pass
     temp("other.ckpt", pid=ended.pid)
-    temp("last.ckpt", host="before-the-move")
+    temp("last.ckpt", host="before-the-move", age=900)
     temp("other.ckpt", host="elsewhere", age=7200)
-    live = [temp("hpc_ckpt_1.ckpt"), temp("other.ckpt", host="elsewhere")]
+    live = [temp("hpc_ckpt_1.ckpt"), temp("other.ckpt", host="elsewhere", age=900), temp("last.ckpt", host="elsewhere")]
     make().save({}, tmp_path / "last.ckpt", None, None)
     assert sorted(os.listdir(tmp_path)) == sorted([*live, "last.ckpt"])
     assert not any("ckpt" in name for name in live)
 
 
 def test_the_file_system_is_that_of_the_mount_on_top():
-    mounts = (
+    table = (
         "1 0 8:1 / / rw - ext4 /dev/sda rw\n"
         "2 1 0:40 / /my\\040data rw shared:1 - nfs4 server:/x rw\n"
         "3 1 0:41 / /my\\040data/hidden rw - xfs /dev/sdb rw\n"
     )
-    assert disk.file_system_type(Path("/my data/a"), os.makedev(0, 40), mounts) == "nfs4"
-    assert disk.file_system_type(Path("/my data/hidden/a"), os.makedev(0, 40), mounts) == "nfs4"
-    assert disk.file_system_type(Path("/my database"), os.makedev(0, 99), mounts) == "ext4"
+    assert mounts.file_system_type(Path("/my data/a"), os.makedev(0, 40), table) == "nfs4"
+    assert mounts.file_system_type(Path("/my data/hidden/a"), os.makedev(0, 40), table) == "nfs4"
+    assert mounts.file_system_type(Path("/my database"), os.makedev(0, 99), table) == "ext4"
 
 
 def test_short_writes_are_completed_and_lost_bytes_are_noticed(make, tmp_path, monkeypatch):
     saved, pwrite = {"a": torch.full((50,), 77, dtype=torch.uint8)}, os.pwrite
-    monkeypatch.setattr(disk, "supports_parallel_writes", lambda path: True)
+    monkeypatch.setattr(mounts, "obstacle_to_parallel_writes", lambda path: None)
     monkeypatch.setattr(os, "pwrite", lambda file, data, at: pwrite(file, data[:7], at))
     make().save(saved, tmp_path / "a.ckpt", None, None)
     monkeypatch.setattr(os, "pwrite", lambda file, data, at: pwrite(file, bytes(data).replace(b"MM", b"\0\0"), at))

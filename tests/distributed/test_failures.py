@@ -1,5 +1,7 @@
 """A rank dies, freezes, raises or gets a signal. All ranks end with a message, and no checkpoint is torn."""
 
+import ctypes
+import multiprocessing
 import os
 import signal
 import threading
@@ -13,10 +15,12 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
+from torch.utils.data import DataLoader, IterableDataset
 
 import devices
 from lightning_yafsdp import YaFSDPStrategy
 from lightning_yafsdp.checkpoint import save
+from lightning_yafsdp.comm import links
 from lightning_yafsdp.comm.shared_memory import SharedMemoryCollectives
 from ranks import PATIENCE, make_trainer, rank
 from small_runs import Model, SameBatch, Scenarios, Uneven, batches, step_held_by, weights_after
@@ -143,6 +147,47 @@ def test_a_rank_lost_in_a_save_is_named(run, case):
     assert [step_held_by(path) for path in run.folder.glob("*.ckpt")] == [2]
 
 
+def lose_but_for_a_child(folder, count, culprit, act):
+    def fork_and_act():
+        if not os.fork():  # It has a copy of every socket, as a loader's worker does.
+            time.sleep(PROMPTLY)
+            os._exit(0)
+        act()
+
+    train(count, At("forward", fork_and_act, culprit))
+
+
+@pytest.mark.cpu
+@scenario(lose_but_for_a_child, {"count": 3, "culprit": 1, "act": die}, {"count": 2, "culprit": 0, "act": die})
+def test_a_killed_rank_is_named_though_its_child_lives_on(run, case):
+    for words in run.last_words():
+        assert "RankLostError: No answer from" in words and f"rank {case['culprit']}" in words, run
+    assert run.seconds_since("mark") < PROMPTLY - 5
+
+
+def lose_while_the_group_forms(folder, count, culprit, act, where):
+    def stop_first(*args, original=getattr(dist.PrefixStore, "__init__"), **kwargs):
+        if rank() == culprit and args[1].startswith(where):  # It hosts the store by now.
+            (folder / "mark").touch()
+            act()
+        original(*args, **kwargs)
+
+    dist.PrefixStore.__init__ = stop_first
+    train(count, timeout=8)
+
+
+@pytest.mark.cpu
+@pytest.mark.slow
+@scenario(
+    lose_while_the_group_forms,
+    {"count": 2, "culprit": 0, "act": freeze, "where": "default_pg"},
+    {"count": 2, "culprit": 0, "act": freeze, "where": "yafsdp/watchdog"},
+)
+def test_a_rank_zero_that_freezes_during_set_up_is_named(run, case):
+    assert "RankLostError" in run.last_words()[0] and "most likely rank 0" in run.last_words()[0], run
+    assert run.seconds_since("mark") < PROMPTLY
+
+
 def stall_in_a_transfer():
     """As gloo does when a connection closes in the middle of a message."""
     SharedMemoryCollectives.all_gather = SharedMemoryCollectives.reduce_scatter = lambda *_, **__: hang()
@@ -189,7 +234,9 @@ def test_a_lone_raw_collective_ends_in_a_timeout_that_names_both_sides(run, case
 
 
 def dawdle(folder, count):
-    return train(count, At("forward", partial(time.sleep, 14), 0)).state_dict()
+    """Rank 0 holds the GIL, so that none of its threads runs, for several times the limit of the links."""
+    links.KEEPALIVE.update(TCP_KEEPIDLE=1, TCP_KEEPINTVL=1, TCP_KEEPCNT=2)
+    return train(count, At("forward", partial(ctypes.PyDLL(None).sleep, 14), 0)).state_dict()
 
 
 @scenario(dawdle, {"count": 2})
@@ -322,6 +369,46 @@ def test_sigterm_gives_a_checkpoint_that_resumes(run, case):
         assert code == 143
         torch.testing.assert_close(weights, weights_after(8))
     assert step_held_by(run.folder / "rescue.ckpt") == {"validation": 3, "backward": 4, "update": 5}[case["where"]]
+
+
+class SameBatchDataset(SameBatch, IterableDataset):
+    pass
+
+
+class Wrapped:
+    """The Trainer cannot see the loader in here."""
+
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        yield from self.loader
+
+
+def terminate_with_workers(folder, count, where):
+    def terminate_all():
+        for worker in multiprocessing.active_children():
+            os.kill(worker.pid, signal.SIGTERM)
+        time.sleep(0.5)
+        signal.raise_signal(signal.SIGTERM)
+
+    options = {"num_workers": 2, "prefetch_factor": 1, "persistent_workers": True}
+    loader = DataLoader(SameBatchDataset(), None, worker_init_fn=lambda n: (folder / f"worker{n}").touch(), **options)
+    trainer = make_trainer(callbacks=[At(where, terminate_all), OnExceptionCheckpoint(folder, "rescue")], max_steps=8)
+    with pytest.raises(SIGTERMException) as caught:
+        trainer.fit(Model(), Wrapped(loader) if where == "batch end" else loader)
+    workers = multiprocessing.active_children()
+    for worker in workers:  # as Python does when it exits
+        worker.terminate()
+        worker.join(PROMPTLY)
+    return caught.value.code, [worker.exitcode for worker in workers]
+
+
+@pytest.mark.cpu
+@scenario(terminate_with_workers, {"count": 2, "where": "update"}, {"count": 2, "where": "batch end"})
+def test_sigterm_that_also_reaches_the_loaders_workers_gives_a_checkpoint(run, case):
+    assert run.results() == [(143, [0, 0] * (case["where"] == "batch end"))] * 2, run
+    assert step_held_by(run.folder / "rescue.ckpt") in (4, 5) and (run.folder / "worker1").exists()
 
 
 def terminate_late(folder, count):

@@ -16,6 +16,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_yafsdp import YaFSDPStrategy
+from memory import PeakMemory
 from ranks import make_trainer, rank, run_ranks, start_ranks
 from small_runs import WIDTH, Model, SameBatch, batches, step_held_by, wait_for, weights_after
 
@@ -64,6 +65,48 @@ def test_ten_trainers_hold_no_more_than_one():
         while_kept["files"] -= 3  # The modules of the failed runs stay sharded, each in an arena of shared memory.
         assert all(while_kept[key] <= first[key] for key in ("threads", "files", "groups")), (first, while_kept)
         assert first["groups"] == 1 and first["bytes"] < 100_000
+
+
+def test_trainers_leave_no_descriptor_or_thread_to_the_garbage_collector():
+    def work():
+        gc.disable()
+        counts = []
+        for number in range(4):
+            trainer = make_trainer(max_steps=1)
+            trainer.fit(Model(), SameBatch())
+            trainer.save_checkpoint(f"{number}.ckpt")
+            trainer.validate(Model(), batches(), ckpt_path=f"{number}.ckpt", verbose=False)
+            time.sleep(0.3)  # for the store to see that clients have gone
+            counts.append([len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")])
+        return counts
+
+    for first, *_, last in run_ranks(work, checked=False):
+        assert last == first
+
+
+@pytest.mark.parametrize("count", [2, pytest.param(6, marks=pytest.mark.slow)])
+def test_making_the_module_whole_takes_the_model_and_one_tensor(count):
+    class Large(Model):
+        def __init__(self):
+            super().__init__()
+            self.blocks = torch.nn.Sequential(torch.nn.Linear(WIDTH, 2**21))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+        def on_train_end(self):
+            memory.restart(cpu)
+            self.during = memory.read(cpu)
+
+    def work():
+        make_trainer(max_steps=1).fit(Model(), SameBatch())  # It loads what a run needs.
+        memory.__init__()
+        strategy = YaFSDPStrategy(transport="collectives")  # Pages that ranks share would blur the peak.
+        make_trainer(strategy, max_steps=1).fit(model := Large(), SameBatch())
+        return memory.read(cpu) / max(model.during, 2 * model.blocks[0].weight.nbytes + 40e6)
+
+    memory, cpu = PeakMemory(), torch.device("cpu")
+    assert max(run_ranks(work, count, checked=False)) < 1.02
 
 
 class Gated(torch.nn.Linear):

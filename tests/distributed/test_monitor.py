@@ -1,5 +1,8 @@
 """Users can see the overlap."""
 
+import logging
+import time
+
 import lightning as L
 import pytest
 import torch
@@ -7,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_yafsdp import CommunicationMonitor
-from ranks import make_trainer, run_ranks
+from ranks import make_trainer, rank, run_ranks
 
 
 class Model(L.LightningModule):
@@ -42,6 +45,31 @@ def test_traces_name_the_layers_and_the_monitor_logs_and_draws(tmp_path):
         labels = ("the all-gather of blocks.2", "wait for the all-gather of blocks.2", "the reduce-scatter of blocks.2")
         assert {f"yafsdp: {label}" for label in labels} <= names
     assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.any_device
+def test_a_rank_is_named_if_it_is_steadily_slower_and_not_if_ranks_take_turns():
+    def warnings_if(is_slow, where):
+        def pause(place):
+            time.sleep(0.15 * (place == where and is_slow(model.global_step)))
+
+        def load():
+            for _ in range(11):
+                pause("loader")
+                yield torch.ones(1, 8)
+
+        model, lines, handler = Model(), [], logging.Handler()
+        handler.emit = lambda record: lines.append(record.getMessage())
+        logging.getLogger("lightning_yafsdp").handlers = [handler]
+        model.blocks[2].register_forward_hook(lambda *_: pause("layer"))
+        make_trainer(callbacks=[CommunicationMonitor()]).fit(model, load())
+        return [line.partition(",")[0] for line in lines if "steadily slower" in line and "busy for 0.0" not in line]
+
+    def work():
+        steadily = [warnings_if(lambda _: rank() == 1, where) for where in ("layer", "loader")]
+        return [*steadily, warnings_if(lambda step: rank() == step % 2, "layer")]
+
+    assert run_ranks(work, checked=False) == [[["YaFSDP: rank 1"], ["YaFSDP: rank 1"], []], [[], [], []]]
 
 
 def test_the_monitor_refuses_what_it_cannot_do():

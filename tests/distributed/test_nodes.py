@@ -2,6 +2,8 @@
 
 import os
 import signal
+import socket
+import time
 import traceback
 from pathlib import Path
 
@@ -14,7 +16,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.distributed.elastic.rendezvous import dynamic_rendezvous
 
 from lightning_yafsdp import YaFSDPStrategy
-from nodes import ADDRESSES, bytes_sent, two_nodes
+from nodes import ADDRESSES, CABLE, bytes_sent, two_nodes
 from ranks import make_trainer, rank, run_ranks, start_ranks
 from small_runs import Model, SameBatch, batches, step_held_by, wait_for, weights_after
 
@@ -25,14 +27,15 @@ def nodes(tmp_path):
         yield made
 
 
-def on_four_ranks(nodes, work):
-    def placed():
-        node, local_rank = divmod(rank(), 2)
-        nodes.enter(node)
-        os.environ.update(MASTER_ADDR=ADDRESSES[0], NODE_RANK=str(node), LOCAL_RANK=str(local_rank))
-        return work()
+def on_its_node(nodes, work):
+    node, local_rank = divmod(rank(), 2)
+    nodes.enter(node)
+    os.environ.update(MASTER_ADDR=ADDRESSES[0], NODE_RANK=str(node), LOCAL_RANK=str(local_rank))
+    return work()
 
-    return run_ranks(placed, 4, checked=False)
+
+def on_four_ranks(nodes, work):
+    return run_ranks(lambda: on_its_node(nodes, work), 4, checked=False)
 
 
 def fit(strategy, model, loader, ckpt_path=None, **args):
@@ -55,6 +58,42 @@ def test_nodes_give_ddps_numbers_and_resume(nodes):
         torch.testing.assert_close(results, [expected] * 2)
     torch.testing.assert_close(dict(torch.load(nodes.disk_of(0) / "all/last.ckpt")["state_dict"]), dict(expected))
     assert not [path for path in nodes.disk_of(1).rglob("*") if path.is_file()]
+
+
+def test_nodes_connect_though_their_names_resolve_to_loopback(nodes):
+    def work():
+        del os.environ["GLOO_SOCKET_IFNAME"]
+        os.environ["MASTER_ADDR"] = "first-node"
+        weights = fit("yafsdp", Model(), SameBatch(), max_steps=2)
+        return weights, os.environ["GLOO_SOCKET_IFNAME"]
+
+    for node, first in enumerate(("127.0.1.1", ADDRESSES[0])):  # as Debian writes /etc/hosts
+        (hosts := nodes.disk_of(node) / "hosts").write_text(f"127.0.1.1 {socket.gethostname()}\n{first} first-node\n")
+        nodes.run(node, "mount", "--bind", hosts, "/etc/hosts")
+    for weights, interface in on_four_ranks(nodes, work):
+        torch.testing.assert_close(weights, weights_after(2))
+        assert interface == CABLE
+
+
+@pytest.mark.slow
+def test_a_cut_link_ends_both_nodes_within_a_minute(nodes):
+    def work():
+        model = Model()
+        model.on_after_backward = lambda: model.global_step == 3 and (nodes.folder / "running").touch()
+        fit("yafsdp", model, SameBatch(), max_steps=10**9)
+
+    ranks = start_ranks(lambda: on_its_node(nodes, work), 4, nodes.folder, checked=False)
+    try:
+        wait_for((nodes.folder / "running").exists, "the run")
+        nodes.run(1, "ip", "address", "flush", "dev", CABLE)  # The first node is told nothing, as after a power cut.
+        cut_at = time.monotonic()
+        wait_for(lambda: all(process.has_ended() for process in ranks), "the ranks")
+        assert time.monotonic() - cut_at < 60 and all(process.status for process in ranks)
+    finally:
+        for process in ranks:
+            process.kill()
+    assert all("RankLostError: No answer from rank 2, rank 3" in process.log for process in ranks[:2]), ranks[0].log
+    assert all("No answer from the rendezvous store: rank 0" in process.log for process in ranks[2:]), ranks[2].log
 
 
 class MemoryTracker(Callback):

@@ -123,7 +123,7 @@ def test_a_run_leaves_no_descriptor_mapping_or_file_behind():
         return seen, traces()
 
     seen, files = [], set(os.listdir("/dev/shm"))
-    assert run_ranks(work, checked=False) == [([4, set()], [])] * 2
+    assert run_ranks(work, checked=False) == [([5, set()], [])] * 2
 
 
 def test_a_peer_that_never_comes_times_out_and_then_fails_too():

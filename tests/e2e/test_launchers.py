@@ -161,3 +161,36 @@ def test_the_sbatch_example_saves_requeues_and_resumes(tmp_path):
     with submitted(step + 2) as process:
         assert process.wait(PATIENCE) == 0, log.read_text()
     assert f"Restored all states from the checkpoint at {output / 'hpc_ckpt_1.ckpt'}" in log.read_text()
+
+
+TERMINATED = """
+import atexit, os, signal, time
+import lightning as L, torch, lightning_yafsdp
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
+
+class Model(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+
+    def training_step(self, batch, batch_idx):
+        if batch_idx == 3 and self.global_rank == 0:
+            os.killpg(0, signal.SIGTERM)
+            atexit.register(time.sleep, 12)  # Lightning's observer finds the other rank gone meanwhile.
+        return self.layers(batch).sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01)
+
+if __name__ == "__main__":
+    loader = torch.utils.data.DataLoader(torch.ones(99, 4), num_workers=1, multiprocessing_context="spawn")
+    saving = OnExceptionCheckpoint(".", "rescue")
+    L.Trainer(accelerator="cpu", devices=2, strategy="yafsdp", max_epochs=1, callbacks=[saving]).fit(Model(), loader)
+"""
+
+
+@pytest.mark.slow
+def test_sigterm_to_every_process_of_the_job_saves_and_exits_with_143(tmp_path):
+    (tmp_path / "job.py").write_text(TERMINATED)
+    status, log = launch(tmp_path, "job.py")
+    assert status == 143 and torch.load(tmp_path / "rescue.ckpt")["global_step"] in (4, 5), log

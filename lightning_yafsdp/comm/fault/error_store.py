@@ -4,8 +4,10 @@ It uses the rendezvous store, so it works while all collectives are stuck. These
 
     cause          the first reason that any rank posted
     alarm          Some rank has failed, so every rank must write its report.
-    report/<rank>  what that rank is doing
-    heard/<rank>   That rank has read the cause, so it no longer needs the store.
+    reports        a line for each rank, which says what it is doing
+    reported       how many ranks have written theirs
+    inquirer       the one rank that reads the reports, so that the others' requests do not grow with their number
+    heard          how many ranks have read the cause or are silent, and so no longer need the store
     state, alike   the progress of the first rank that stopped, and how many ranks stopped with the same
     verdict        whether all ranks did
     beat/<rank>    a count that the rank raises while it waits for a background save
@@ -13,6 +15,7 @@ It uses the rendezvous store, so it works while all collectives are stuck. These
 """
 
 import contextlib
+import json
 import math
 import threading
 import time
@@ -41,7 +44,10 @@ class ErrorStore:
         self.cause: str | None = None  # the first that any rank posted
         self._store: dist.Store | None = store
         self._rank, self._size, self._timeout, self._report = rank, size, timeout, report
-        self._interval = max(0.25, size / 2000)  # seconds between two polls; one store serves all ranks
+        self._interval = max(0.25, poll_interval(size))
+        self._round_seconds = ANSWER_SECONDS + self._interval  # for all ranks to see a key, and to answer
+        self._patience = 2 * ANSWER_SECONDS + 4 * self._interval  # for the store to answer
+        self._has_reported, self._has_heard = threading.Lock(), threading.Lock()  # Each is acquired once.
         self._answered_at = time.monotonic()
         # The previous rank's count, and when it last changed. The time is None until the heartbeat starts.
         self._beats = 0
@@ -53,27 +59,24 @@ class ErrorStore:
     def post(self, cause: str) -> None:
         """Tell all ranks, unless another cause came first."""
         if self.cause is None:
-            self._ask(lambda store: self._post(store, cause), ANSWER_SECONDS)
+            self._ask(lambda store: self._post(store, cause))
 
     def inquire(self) -> str:
         """After a collective has failed, return the posted cause, the ranks that are missing, or what each does."""
         if self.cause is None:
-            self._ask(self._inquire, 2 * ANSWER_SECONDS)
+            self._ask(self._inquire)
         return self.cause or _STORE_IS_LOST
 
     def all_stopped_at(self, state: str | None) -> bool:
         """Whether every rank calls this, with the same state. None matches nothing. All ranks get the same answer."""
 
         def decide(store: dist.Store) -> bool:
-            def alike() -> bool:
-                return store.add("alike", 0) >= self._size
-
             if state is not None and store.compare_set("state", "", state).decode() == state:
                 store.add("alike", 1)
-                _poll_until(lambda: alike() or store.check(["verdict"]), 3 * ANSWER_SECONDS)
-            return store.compare_set("verdict", "", "yes" if alike() else "no") == b"yes"
+                self._wait_for_count(store, "alike", self._size, 3 * self._round_seconds, unless="verdict")
+            return store.compare_set("verdict", "", "yes" if store.add("alike", 0) >= self._size else "no") == b"yes"
 
-        return bool(self._ask(decide, 4 * ANSWER_SECONDS))
+        return bool(self._ask(decide))
 
     def start_heartbeat(self) -> None:
         if self._beat_at is None:
@@ -81,11 +84,11 @@ class ErrorStore:
 
     def all_are_alive(self) -> bool:
         """Whether all ranks have started their heartbeat, and none of those has stopped."""
-        return self._beat_at is not None and time.monotonic() - self._beat_at < SILENCE_SECONDS
+        return self._beat_at is not None and time.monotonic() - self._beat_at < SILENCE_SECONDS + 2 * self._interval
 
     def close(self) -> None:
         if self.cause is not None:
-            self._ask(self._disconnect, 2 * ANSWER_SECONDS)
+            self._ask(self._disconnect)
         self._stop.set()
         self._listener.join(0 if self._store is None else ANSWER_SECONDS)
         self._store = None
@@ -94,7 +97,7 @@ class ErrorStore:
         try:
             while not self._stop.wait(self._interval):
                 if self.cause is None and store.check(["alarm"]):
-                    store.set(f"report/{self._rank}", self._report())
+                    self._write_report(store)
                     if store.check(["cause"]):
                         self._read_cause(store)
                 if self._beat_at is not None:
@@ -120,53 +123,74 @@ class ErrorStore:
 
     def _read_cause(self, store: dist.Store) -> bool:
         self.cause = store.get("cause").decode()
-        store.set(f"heard/{self._rank}", "")
+        if self._has_heard.acquire(blocking=False):
+            store.add("heard", 1)
         return True
 
+    def _write_report(self, store: dist.Store) -> None:
+        if self._has_reported.acquire(blocking=False):
+            store.append("reports", json.dumps([self._rank, self._report()]) + "\n")  # type: ignore[attr-defined]
+            store.add("reported", 1)
+
     def _inquire(self, store: dist.Store) -> bool:
-        keys = [f"report/{rank}" for rank in range(self._size)]
-        store.set(keys[self._rank], self._report())
+        self._write_report(store)
         store.set("alarm", "")
-        _poll_until(lambda: store.check(keys) or store.check(["cause"]), ANSWER_SECONDS + self._interval)
+        if int(store.compare_set("inquirer", "", str(self._rank))) == self._rank:
+            self._wait_for_count(store, "reported", self._size, self._round_seconds, unless="cause")
+        else:  # If no cause comes, the inquirer is lost too.
+            self._wait_for_count(store, "reported", math.inf, 3 * self._round_seconds, unless="cause")
         if store.check(["cause"]):
             return self._read_cause(store)
-        reports = {rank: store.get(key).decode() for rank, key in enumerate(keys) if store.check([key])}
+        reports = dict(sorted(json.loads(line) for line in store.get("reports").splitlines()))
         if silent := [rank for rank in range(self._size) if rank not in reports]:
             store.compare_set("verdict", "", "no")
-            for rank in silent:
-                store.set(f"heard/{rank}", "")
+            store.add("heard", len(silent))
             return self._post(store, f"No answer from {_name_ranks(silent)}: it died or froze.")
         return self._post(
             store,
-            f"All ranks are alive, but did not meet within timeout={self._timeout:g} s ({_group_reports(reports)}).",
+            f"All ranks are alive, but did not meet within timeout={self._timeout:g} s, or the network between them "
+            f"was down for a while ({_group_reports(reports)}).",
         )
 
     def _disconnect(self, store: dist.Store) -> bool:
         store.compare_set("verdict", "", "no")
         if self._rank == 0:  # The store may end with its process.
-            keys = [f"heard/{rank}" for rank in range(self._size)]
-            _poll_until(lambda: store.check(keys), ANSWER_SECONDS + self._interval)
+            self._wait_for_count(store, "heard", self._size, self._round_seconds)
         return True
 
-    def _ask(self, call: Callable[[dist.Store], T], seconds: float) -> T | None:
-        """Return the call's result, or None if the store does not answer in time."""
+    def _wait_for_count(self, store: dist.Store, key: str, goal: float, patience: float, unless: str = "") -> None:
+        """Wait until a count has reached the goal, or has not risen for `patience` seconds, or the key `unless` is set.
+
+        A fixed time would not do, because a store that thousands of ranks ask at once answers slowly.
+        """
+        count, risen_at = 0, time.monotonic()
+        while not (unless and store.check([unless])):
+            asked_at, previous, count = time.monotonic(), count, store.add(key, 0)
+            self._answered_at = time.monotonic()
+            if count > previous:
+                risen_at = self._answered_at
+            if count >= goal or asked_at - risen_at > patience:
+                return
+            time.sleep(poll_interval(self._size))
+
+    def _ask(self, call: Callable[[dist.Store], T]) -> T | None:
+        """Return the call's result, or None if the store fails, or stops answering this rank's threads."""
         if (store := self._store) is None:
             return None
-        silence = 0 if self.cause else time.monotonic() - self._answered_at
-        if call_with_timeout(max(1, 2 * ANSWER_SECONDS - silence), lambda: store.check(["alarm"])) is not None:
-            result = call_with_timeout(seconds, lambda: call(store))
-            if result is not None:
-                return result
-        self._lose_store()
-        return None
+        result = call_with_timeout(
+            ANSWER_SECONDS, lambda: call(store), extend=lambda: time.monotonic() - self._answered_at < self._patience
+        )
+        if result is None:
+            self._lose_store()
+        return result
 
     def _lose_store(self) -> None:
         self._store = None
         self.cause = self.cause or _STORE_IS_LOST
 
 
-def call_with_timeout(seconds: float, call: Callable[[], T]) -> T | None:
-    """Run the call on a thread. Return its result, or None if it fails or takes too long."""
+def call_with_timeout(seconds: float, call: Callable[[], T], extend: Callable[[], bool] = lambda: False) -> T | None:
+    """Run the call on a thread. Return its result, or None if it fails, or takes too long and `extend` says no more."""
     results: list[T] = []
 
     def attempt() -> None:
@@ -176,13 +200,14 @@ def call_with_timeout(seconds: float, call: Callable[[], T]) -> T | None:
     thread = threading.Thread(target=attempt, name="yafsdp-attempt", daemon=True)
     thread.start()
     thread.join(seconds)
+    while thread.is_alive() and extend():
+        thread.join(1)
     return results[0] if results else None
 
 
-def _poll_until(condition: Callable[[], bool], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.05)
+def poll_interval(size: int) -> float:
+    """The seconds between two polls of one rank. One store serves all ranks, so this limits their total rate."""
+    return max(0.05, size / 2000)
 
 
 def _group_reports(reports: dict[int, str]) -> str:

@@ -8,6 +8,8 @@ import time
 import torch.distributed as dist
 
 from lightning_yafsdp.comm.errors import RanksDisagreeError
+from lightning_yafsdp.comm.fault.deadline import exiting_after
+from lightning_yafsdp.comm.fault.error_store import poll_interval
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +36,8 @@ def store_barrier(label: str, timeout: float) -> None:
         raise RuntimeError(f"Cannot go on with {label}: the state is sharded, and the process group was destroyed.")
     own = f"rank {dist.get_rank()} is {label}"
     try:
-        _barrier(_store(), own, label, timeout)
+        with exiting_after(timeout, dist.get_rank(), f"the other ranks while {label}"):
+            _barrier(_store(), own, label, timeout)
     except dist.DistError as error:
         raise RanksDisagreeError(own, "rank 0 has exited") from error
 
@@ -69,7 +72,7 @@ def _wait_for_all(store: dist.Store, count: str, own: str, timeout: float) -> bo
         if waited > WARN_SECONDS and not warned:
             log.warning("YaFSDP: %s, and still waits for the others: every rank must call it.", own)
             warned = True
-        time.sleep(min(0.05, waited / 4))
+        time.sleep(min(poll_interval(size), waited / 4))
     return True
 
 
@@ -80,6 +83,10 @@ def _announce_exit() -> None:
             _store().set("left", "")
 
 
-def _store() -> dist.Store:
+def default_store() -> dist.Store:
     assert dist.group.WORLD is not None
-    return dist.PrefixStore(f"yafsdp/barrier/{_last_run}", dist.group.WORLD.get_group_store())
+    return dist.group.WORLD.get_group_store()
+
+
+def _store() -> dist.Store:
+    return dist.PrefixStore(f"yafsdp/barrier/{_last_run}", default_store())

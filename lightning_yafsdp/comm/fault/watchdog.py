@@ -14,41 +14,52 @@ from types import FrameType
 
 import torch.distributed as dist
 
+from lightning_yafsdp.comm import links
 from lightning_yafsdp.comm.errors import SEE_DOCS, RankLostError, is_from_backend, is_library
+from lightning_yafsdp.comm.fault.deadline import exit_with
 from lightning_yafsdp.comm.fault.error_store import ANSWER_SECONDS, ErrorStore, call_with_timeout
-from lightning_yafsdp.comm.fault.peer_monitor import PeerMonitor
+from lightning_yafsdp.comm.links import Links
 from lightning_yafsdp.comm.streams import Streams
 
 TICK_SECONDS = 0.25
 # Once another rank has failed, the main thread gets these times, one after the other:
-OWN_ERROR_SECONDS = 1.0  # to raise the same error by itself, before the schedule's gloo groups are aborted
-NOTICE_SECONDS = 7.0  # to use one of those groups and raise, before all other groups are aborted too
+OWN_ERROR_SECONDS = 1.0  # to raise the same error by itself, before the schedule's links and gloo groups are aborted
+NOTICE_SECONDS = 7.0  # to use one of those and raise, before all other groups are aborted too
 EXIT_SECONDS = 4.0  # to use any group and raise, before the process is ended
 
-# It makes the pending collectives of the schedule's gloo groups fail, or those of all groups if it is given True.
+# It makes the waits on the schedule's links and gloo groups fail, or those on all others too if it is given True.
 Abort = Callable[[bool], None]
 
-_COLLECTIVES = str(Path(dist.__file__).parent)
+_COLLECTIVES = str(Path(dist.__file__).parent), links.__file__  # where the main thread waits for other ranks
 
 
 class Watchdog:
     """Also knows what this rank is doing, for the error messages of all ranks."""
 
     def __init__(
-        self, group: dist.ProcessGroup, store: dist.Store, timeout: timedelta, streams: Streams, abort: Abort
+        self,
+        rank: int,
+        size: int,
+        watched: Links,
+        store: dist.Store,
+        timeout: timedelta,
+        streams: Streams,
+        abort: Abort,
     ) -> None:
+        """Collectives don't always notice a lost rank: NCCL's kernels just wait, and so does gloo if a message was
+        under way. The `watched` links do. See Note [Links]."""
         self.position = "during set-up"
         self.waiting_for: str | None = None
-        self._rank, self._timeout, self._streams, self._abort = group.rank(), timeout.total_seconds(), streams, abort
-        self.peer_monitor = PeerMonitor(group)  # It must be closed after the watchdog, and after any abort.
+        self._rank, self._timeout, self._streams, self._abort = rank, timeout.total_seconds(), streams, abort
+        self._watched = watched
         self._groups_are_broken = False  # It is about the groups that the schedule does not use.
         self._stuck_job: str | None = None
         self._main = threading.get_ident()
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="yafsdp-watchdog", daemon=True)
         self._errors: ErrorStore | None = None
-        if group.size() > 1:
-            self._errors = ErrorStore(store, self._rank, group.size(), self._timeout, self._report)
+        if size > 1:
+            self._errors = ErrorStore(store, rank, size, self._timeout, self._report)
             self._interrupts = Interrupts()
             self._thread.start()
 
@@ -106,7 +117,7 @@ class Watchdog:
         frame = sys._current_frames().get(self._main)
         return _summarize(traceback.walk_stack(frame))[::-1] if frame else []
 
-    def _is_in_torch_distributed(self) -> bool:
+    def _is_in_a_collective(self) -> bool:
         return any(entry.filename.startswith(_COLLECTIVES) for entry in self._main_stack()[-1:])
 
     def _watch(self) -> None:
@@ -118,7 +129,7 @@ class Watchdog:
             if stuck := self._streams.overdue(self._timeout):
                 self._stuck_job = stuck.label
                 errors.inquire()
-            if self.peer_monitor.is_broken and not self._stop.wait(OWN_ERROR_SECONDS):
+            if self._watched.is_broken() and not self._stop.wait(OWN_ERROR_SECONDS):
                 errors.inquire()
             if self._interrupts.arrived() and self._stays_in_a_collective():
                 errors.post(f"Rank {self._rank} stopped {self.position}, with KeyboardInterrupt")
@@ -126,7 +137,7 @@ class Watchdog:
 
     def _stays_in_a_collective(self) -> bool:
         before = self._main_stack()
-        is_waiting = self.waiting_for is not None or self._is_in_torch_distributed()
+        is_waiting = self.waiting_for is not None or self._is_in_a_collective()
         return is_waiting and not self._stop.wait(OWN_ERROR_SECONDS) and self._main_stack() == before
 
     def _stop_main_thread(self, cause: str) -> None:
@@ -137,16 +148,14 @@ class Watchdog:
         # The default group is needed by the process's next Trainer, so it is aborted only as a last resort.
         deadline = time.monotonic() + NOTICE_SECONDS
         while not self._stop.wait(OWN_ERROR_SECONDS):
-            if self._is_in_torch_distributed() or time.monotonic() > deadline:
+            if self._is_in_a_collective() or time.monotonic() > deadline:
                 break
         else:
             return
         self._groups_are_broken = True
         call_with_timeout(ANSWER_SECONDS, lambda: self._abort(True))
         if not self._stop.wait(EXIT_SECONDS):
-            print(f"RankLostError: {cause}\nRank {self._rank} was {self._report()}. {SEE_DOCS}", file=sys.stderr)
-            sys.stderr.flush()
-            os._exit(1)
+            exit_with(f"{cause}\nRank {self._rank} was {self._report()}.")
 
 
 class Interrupts:
