@@ -29,7 +29,6 @@ from hardware import choose_hardware
 from lightning_yafsdp import YaFSDPStrategy
 from memory import PeakMemory
 
-LAYERS = 24
 CONTENDERS: dict[str, Callable[[int], Strategy]] = {
     "fsdp2": lambda ranks: ModelParallelStrategy(data_parallel_size=ranks, tensor_parallel_size=1),
     "file": lambda ranks: YaFSDPStrategy(),
@@ -41,11 +40,11 @@ CONTENDERS: dict[str, Callable[[int], Strategy]] = {
 class CheckpointTimer(L.LightningModule):
     """A stack of MLPs that times a save and a load of its checkpoint after each training step."""
 
-    def __init__(self, gigabytes: float, folder: Path, contender: str) -> None:
+    def __init__(self, gigabytes: float, layers: int, folder: Path, contender: str) -> None:
         super().__init__()
         # A layer has 8 * width**2 weights, and each takes 12 bytes with its two moments.
-        self.width = round((gigabytes * 1e9 / LAYERS / 96) ** 0.5)
-        self.layers = nn.Sequential(*(self.make_layer() for _ in range(LAYERS)))
+        self.width = round((gigabytes * 1e9 / layers / 96) ** 0.5)
+        self.layers = nn.Sequential(*(self.make_layer() for _ in range(layers)))
         self.folder, self.contender = folder, contender
         self.seconds: dict[str, list[float]] = defaultdict(list)
         self.extra_bytes: dict[str, list[float]] = defaultdict(list)
@@ -125,7 +124,7 @@ def run(contender: str, gigabytes: float, args: argparse.Namespace) -> str:
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    module = CheckpointTimer(gigabytes, args.folder, contender)
+    module = CheckpointTimer(gigabytes, args.layers, args.folder, contender)
     trainer.fit(module)
     cells = [f"{gigabytes:g}", contender]
     for name in ("save", "load"):
@@ -138,6 +137,7 @@ def run(contender: str, gigabytes: float, args: argparse.Namespace) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--gigabytes", type=float, nargs="+", default=[2, 0.2], help="sizes of the checkpoint")
+    parser.add_argument("--layers", type=int, default=24, help="each has six parameters")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--accelerator", default="auto")

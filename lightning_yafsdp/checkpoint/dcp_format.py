@@ -24,7 +24,7 @@ from lightning_yafsdp.checkpoint.index import Extent, append_index
 from lightning_yafsdp.checkpoint.pickling import CheckpointContents, Pickled, pickle_contiguous_tensor
 from lightning_yafsdp.checkpoint.sources import Archive, Piece, Sources, stream_archives, warn_of_one_writer
 from lightning_yafsdp.checkpoint.task import Task
-from lightning_yafsdp.checkpoint.utils import Keys, dotted, leaves
+from lightning_yafsdp.checkpoint.utils import Keys, dotted, leaves, without_garbage_collection
 from lightning_yafsdp.tensor import ShardedTensor
 
 
@@ -166,6 +166,7 @@ def _write_items(sources: Sources, planned: list[_ItemPlan], writer: int, folder
     return items
 
 
+@without_garbage_collection()
 def _write_metadata(
     folder: Path | str, root: Pickled, values: list[FlatValue], common: list[_Item], shards: Iterable[_Item]
 ) -> None:

@@ -8,13 +8,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from lightning_yafsdp import _torch_compat as compat
 from lightning_yafsdp.checkpoint.index import Index
 from lightning_yafsdp.checkpoint.metadata_unpickler import MetadataUnpickler, TensorMetadata, tensor_metadata
 from lightning_yafsdp.checkpoint.open_files import corruption_error
-from lightning_yafsdp.checkpoint.utils import Keys, leaves, memoryview_of
+from lightning_yafsdp.checkpoint.utils import BLOCK, Keys, leaves, memoryview_of
 
 Read = Callable[[str, int, memoryview], None]  # Fills a buffer from the storage with a key, starting at a byte offset.
 
@@ -70,7 +71,10 @@ class LazyTensor(torch.Tensor):
 
     def elements(self, indices: range) -> torch.Tensor:
         """Read a row-major range of the elements into a new vector. Nothing else stays in memory."""
-        into = torch.empty(len(indices), dtype=self.dtype, device="cpu")
+        if (size := len(indices) * self.dtype.itemsize) < BLOCK:
+            into = torch.empty(len(indices), dtype=self.dtype, device="cpu")
+        else:  # Page faults would take longer than the read. NumPy asks Linux for huge pages, and torch does not.
+            into = torch.from_numpy(np.empty(size, np.uint8)).view(self.dtype)
         if self.is_contiguous():
             self.lazy_storage.read_into((self.metadata.offset + indices.start) * self.dtype.itemsize, into)
         elif indices:

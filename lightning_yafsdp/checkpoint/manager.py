@@ -18,7 +18,7 @@ from lightning_yafsdp.checkpoint.async_save import AsyncSaver
 from lightning_yafsdp.checkpoint.load import OpenCheckpoint, load_without_ranks
 from lightning_yafsdp.checkpoint.sources import warn_of_one_writer
 from lightning_yafsdp.checkpoint.task import begin
-from lightning_yafsdp.checkpoint.utils import leaves
+from lightning_yafsdp.checkpoint.utils import leaves, without_garbage_collection
 from lightning_yafsdp.comm.host_group import HostGroup
 from lightning_yafsdp.tensor import ShardedTensor
 
@@ -59,6 +59,7 @@ class CheckpointManager:
     def is_busy(self) -> bool:
         return self._background.busy
 
+    @without_garbage_collection()
     def save(
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any, custom_io: CheckpointPlugin | None
     ) -> None:
@@ -103,6 +104,7 @@ class CheckpointManager:
         """Wait until no background job is left that writes or removes this path. This is not a collective."""
         self._background.wait_for(filesystem.locate(path))
 
+    @without_garbage_collection()
     def load(
         self,
         path: str | Path,
@@ -140,12 +142,14 @@ class CheckpointManager:
                 if host_group.is_temporary:
                     self._close()
 
+    @without_garbage_collection()
     def load_model(self, module: torch.nn.Module, checkpoint: Mapping[str, Any], strict: bool) -> None:
         with self._reporting_mismatch("this model"):
             if "state_dict" not in checkpoint:
                 raise ValueError("it has no 'state_dict', so Lightning did not write it.")
             restore.load_module(module, checkpoint["state_dict"], strict)
 
+    @without_garbage_collection()
     def load_optimizers(
         self, module: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer], checkpoint: Mapping[str, Any]
     ) -> None:

@@ -1,6 +1,8 @@
 """Helpers that saving and loading share: the bytes of a tensor, and the values in a nested checkpoint dictionary."""
 
+import gc
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -35,6 +37,18 @@ def leaves(value: Any, keys: Keys = (), ancestors: tuple[int, ...] = ()) -> Iter
         for key, child in value.items() if isinstance(value, dict) else enumerate(value):
             if isinstance(key, str | int):
                 yield from leaves(child, (*keys, key), (*ancestors, id(value)))
+
+
+@contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """Enclose code that makes several objects for each tensor. Each collection would go through all of them again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def dotted(keys: Keys) -> str:

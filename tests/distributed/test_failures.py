@@ -166,7 +166,7 @@ def test_a_killed_rank_is_named_though_its_child_lives_on(run, case):
 
 
 def lose_while_the_group_forms(folder, count, culprit, act, where):
-    def stop_first(*args, original=getattr(dist.PrefixStore, "__init__"), **kwargs):
+    def stop_first(*args, original=dist.PrefixStore.__init__, **kwargs):
         if rank() == culprit and args[1].startswith(where):  # It hosts the store by now.
             (folder / "mark").touch()
             act()
