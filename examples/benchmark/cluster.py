@@ -150,7 +150,8 @@ def simulated(size: int) -> list[list[Cost]]:
     store, barrier, fake = dist.HashStore(), threading.Barrier(size), _Network()
 
     def work(rank: int, folder: Path) -> list[Cost]:
-        fake.local.sockets = own = []
+        own: list[_Socket] = []
+        fake.local.sockets = own
 
         def measure() -> tuple[int, int]:
             return sum(each.received for each in own), sum(each.is_open for each in own)

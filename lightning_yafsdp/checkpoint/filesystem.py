@@ -5,8 +5,7 @@ Throughout this package, a checkpoint's path is a `Path` on a mounted file syste
 
 import contextlib
 import os
-import secrets
-import zlib
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -17,8 +16,10 @@ from fsspec.utils import get_protocol
 
 from lightning_yafsdp.checkpoint import disk
 
-# Here an object appears only when its upload is committed, and an open file reads only the version that was opened.
+# Here an object appears only when its upload is committed.
 _ATOMIC_UPLOADS = {"s3", "s3a", "gs", "gcs"}
+LONGEST_UPLOAD = 6 * 3600  # After this many seconds, another host's upload counts as that of a killed job.
+_UPLOADING = ".upload"  # follows a temporary name
 _MIN_PART_BYTES = 16 << 20
 _MAX_PARTS = 9000  # S3 allows 10,000 parts per object.
 
@@ -60,7 +61,13 @@ def create(path: Path | str, size: int) -> contextlib.AbstractContextManager[Bin
     """Open a new file that is durable at the end of the block. At a URL it appears only if the block succeeds."""
     if isinstance(path, Path):
         return disk.synced(path)
-    return _upload(path, size) if get_protocol(path) in _ATOMIC_UPLOADS else _upload_and_rename(path)
+    if get_protocol(path) in _ATOMIC_UPLOADS:
+        return _upload(path, size)
+    if not path.endswith(disk.DATA_SUFFIX):
+        return _upload_and_rename(path)
+    fs, fs_path = get_filesystem(path)  # No reader looks for a data file before it is complete.
+    file: BinaryIO = fs.open(fs_path, "wb")
+    return file
 
 
 def remove(path: Path | str) -> None:
@@ -95,8 +102,8 @@ def remove_file(path: Path | str) -> None:
 
 
 def may_change_while_open(path: Path | str) -> bool:
-    """Whether an open file could silently return the bytes of another that has replaced it."""
-    return isinstance(path, str) and get_protocol(path) not in _ATOMIC_UPLOADS
+    """Whether an open file could silently return the bytes of another that has replaced it. s3fs raises instead."""
+    return isinstance(path, str) and get_protocol(path) not in ("s3", "s3a")
 
 
 @contextlib.contextmanager
@@ -122,12 +129,13 @@ def _upload_and_rename(url: str) -> Iterator[BinaryIO]:
     """Write under a temporary name, on a file system where an unfinished upload would be visible."""
     fs, fs_path = get_filesystem(url)
     folder, _, name = fs_path.rpartition("/")
-    stem = f".yafsdp-{zlib.crc32(name.encode()):08x}-"
-    temp = f"{folder}/{stem}{secrets.token_hex(6)}.partial"
+    temp = f"{folder}/{disk.temp_path_for(Path(name)).name}{_UPLOADING}"
     fs.makedirs(folder, exist_ok=True)
     for other in fs.ls(folder, detail=False):
-        if other.rpartition("/")[2].startswith(stem):  # A killed save has left it.
-            fs.rm_file(other)
+        if other.endswith(_UPLOADING) and disk.is_temp(stem := other.rpartition("/")[2].removesuffix(_UPLOADING)):
+            with contextlib.suppress(OSError, NotImplementedError):  # Remove it if a killed save has left it.
+                if disk.writer_has_ended(stem) or time.time() - fs.modified(other).timestamp() > LONGEST_UPLOAD:
+                    fs.rm_file(other)
     try:
         with fs.open(temp, "wb") as file:
             yield file

@@ -18,8 +18,6 @@ from lightning_yafsdp.checkpoint import disk, filesystem
 from lightning_yafsdp.checkpoint.index import MAGIC
 from lightning_yafsdp.checkpoint.task import Task
 
-_LONGEST_UPLOAD = 6 * 3600  # After this many seconds, another host's marker counts as that of a killed job.
-
 
 class Destination(NamedTuple):
     """Where one save writes."""
@@ -40,10 +38,18 @@ def replacing_folder(task: Task, target: Path | str) -> Iterator[Destination]:
         return
     # Object stores cannot rename, so the new data files are written next to the old ones.
     marker = task.on_rank_zero(lambda: _begin_upload(target))
+    may_be_listed = False
+
+    def check() -> None:
+        nonlocal may_be_listed
+        if not filesystem.exists(filesystem.join(target, marker)):
+            raise RuntimeError("another job has removed the files of this save. Give each job a path of its own.")
+        may_be_listed = True  # An upload of `.metadata` that times out may still arrive.
+
     try:
-        yield Destination(target, disk.save_id_of(marker), lambda: _check_marker(target, marker))
+        yield Destination(target, disk.save_id_of(marker), check)
     except Exception:
-        if task.host_group.rank == 0:
+        if task.host_group.rank == 0 and not may_be_listed:
             with contextlib.suppress(Exception):
                 _end_upload(target, marker)
         raise
@@ -57,18 +63,13 @@ def _begin_upload(url: str) -> str:
         raise FileExistsError("a checkpoint file is there. Remove it, or save under another name.")
     for name in filter(disk.is_temp, filesystem.names_in(url)):
         started = filesystem.read_bytes(filesystem.join(url, name))
-        if disk.writer_has_ended(name) or time.time() - float(started or "inf") > _LONGEST_UPLOAD:
+        if disk.writer_has_ended(name) or time.time() - float(started or "inf") > filesystem.LONGEST_UPLOAD:
             filesystem.remove_file(filesystem.join(url, name))
     _remove_old_files(url)
     marker, now = disk.temp_path_for(Path(path)).name, str(time.time()).encode()
     with filesystem.create(filesystem.join(url, marker), len(now)) as file:
         file.write(now)
     return marker
-
-
-def _check_marker(url: str, marker: str) -> None:
-    if not filesystem.exists(filesystem.join(url, marker)):
-        raise RuntimeError("another job has removed the files of this save. Give each job a path of its own.")
 
 
 def _end_upload(url: str, marker: str) -> None:

@@ -24,7 +24,7 @@ from lightning_yafsdp.checkpoint import disk, filesystem
 from lightning_yafsdp.checkpoint.index import has_index
 from lightning_yafsdp.checkpoint.lazy import LazyStorage, LazyTensor, Read, untrusted_error
 from lightning_yafsdp.checkpoint.metadata_unpickler import TensorMetadata
-from lightning_yafsdp.checkpoint.open_files import OpenFiles, corruption_error
+from lightning_yafsdp.checkpoint.open_files import OpenFiles, corruption_error, replaced_error
 from lightning_yafsdp.checkpoint.utils import Keys, memoryview_of
 
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}  # Those strategies drop these names.
@@ -67,6 +67,7 @@ class ForeignFolder:
         self._files, self._reader = files, FileSystemReader(files.path)
         self._metadata: dcp.Metadata = _MetadataUnpickler(io.BytesIO(files.read_all(disk.METADATA))).load()
         self._reader.set_up_storage_reader(self._metadata, False)
+        self._changed_at = {path.name: path.stat().st_mtime_ns for path in files.path.glob(f"*{disk.DATA_SUFFIX}")}
 
     def verify(self, rank: int, size: int) -> None:
         """Check this rank's share of the items. Each is a zip file with checksums, which torch's reader ignores."""
@@ -94,6 +95,8 @@ class ForeignFolder:
             raise corruption_error(f"a part of {name} is missing")
         planner: Any = _RowsPlanner(rows)
         self._reader.read_data(LoadPlan(items), planner).wait()
+        for item in items:
+            self._check_unchanged(self._metadata.storage_data[item.storage_index].relative_path)
         into[:] = memoryview_of(rows)[start - first * row_bytes :][: len(into)]
 
     def unpickle(self, read: Read, weights_only: bool | None) -> tuple[dict[str, Any], list[LazyStorage]]:
@@ -122,7 +125,13 @@ class ForeignFolder:
 
     def _item(self, index: dcp.MetadataIndex) -> io.BytesIO:
         place = self._metadata.storage_data[index]
+        self._check_unchanged(place.relative_path)
         return io.BytesIO(self._files.read(place.relative_path, place.offset, place.length))
+
+    def _check_unchanged(self, name: str) -> None:
+        """Those strategies overwrite their files in place."""
+        if Path(self._files.path, name).stat().st_mtime_ns != self._changed_at.get(name):
+            raise replaced_error()
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,6 +151,8 @@ class _MetadataUnpickler(pickle.Unpickler):
     """torch's reader would run any code that `.metadata` names, whatever `weights_only` says."""
 
     def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("builtins", "getattr"):  # Python 3.11.3 and older pickle a member of an enum so.
+            return lambda members, member: members[member]
         is_torchs = module == dcp.__name__ and getattr(vars(dcp).get(name), "__module__", None) == module
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         is_plain = (module.partition(".")[0], name) in {

@@ -74,8 +74,10 @@ class OpenCheckpoint:
         sees = task.run_locally(lambda: whole is not None or _opens_the_same(files, index, few_files))
         self._verify(reader, readers := [rank for rank, other in enumerate(task.gather(lambda: sees)) if other])
         self._read_range, self._unpickle = reader.read, lambda *args: unpickle(index, *args)
-        if whole is not None and (clients := task.host_group.size - len(readers)):
-            self._server = ReadServer(task.host_group, reader.read, clients)
+        clients = task.host_group.size - len(readers)
+        self._server = task.keep_on_rank_zero(
+            lambda: ReadServer(task.host_group, reader.read, clients) if clients else None
+        )
         if (address := task.on_rank_zero(lambda: self._server and self._server.address)) and not sees:
             self._client = ReadClient(task.host_group, address)
             self._read_range = self._client.read

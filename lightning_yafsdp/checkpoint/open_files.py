@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 REQUEST_BYTES = 8 * BLOCK  # the number of bytes requested from a URL at a time
 _ATTEMPTS = 10
+_BATCH = 128  # The limit on open files is raised for this many at a time.
 
 
 def corruption_error(cause: str) -> RuntimeError:
@@ -36,10 +37,11 @@ class OpenFiles:
     def __init__(self, path: Path | str) -> None:
         self.path, self._version = path, _version(path)
         self._files: dict[str, BinaryIO] = {}
-        self._lock = threading.RLock()
+        self._lock, self._room = threading.RLock(), _BATCH
 
     def was_replaced(self) -> bool:
-        return _version(self.path) != self._version
+        versions = self._version, _version(self.path)
+        return None not in versions and versions[0] != versions[1]
 
     def keep_open(self, names: Collection[str]) -> None:
         if isinstance(self.path, Path):
@@ -49,7 +51,9 @@ class OpenFiles:
     def open(self, name: str) -> BinaryIO:
         with self._lock:
             if name not in self._files:
-                if not allow_open_files(len(self._files)) and len(self._files) > 64:
+                if len(self._files) >= self._room and allow_open_files(_BATCH):
+                    self._room += _BATCH
+                elif len(self._files) >= self._room:
                     self._files.popitem()[1].close()
                 self._files[name] = _open(filesystem.join(self.path, name))
             return self._files[name]
@@ -102,12 +106,14 @@ def read_one_version(
 
 
 def _version(path: Path | str) -> object:
-    """A value that every save changes."""
+    """A value that every save changes, or None if the file system does not answer."""
     try:
         fs, fs_path = filesystem.get_filesystem(path)
         if fs.isdir(fs_path):
             fs, fs_path = filesystem.get_filesystem(filesystem.join(path, disk.METADATA))
-        return fs.ukey(fs_path)
+        return {key: value for key, value in fs.info(fs_path).items() if key not in ("time", "atime")}
+    except FileNotFoundError:
+        return {}
     except Exception:  # The read that follows raises the same error on all ranks.
         return None
 

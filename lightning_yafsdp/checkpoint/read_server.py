@@ -5,6 +5,7 @@ them. Each request has a connection of its own, so that rank 0 does not hold one
 """
 
 import threading
+import time
 from contextlib import closing, suppress
 
 import torch.distributed as dist
@@ -71,4 +72,10 @@ class ReadClient:
         self._request(None).close()
 
     def _request(self, request: tuple[str, int, int] | None) -> Link:
-        return dial(self._address, self._master, request, Links(self._timeout))
+        deadline = time.monotonic() + self._timeout
+        while True:
+            try:
+                return dial(self._address, self._master, request, Links(self._timeout))
+            except TimeoutError:  # The server's queue of connections may be full.
+                if time.monotonic() > deadline:
+                    raise

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from zlib_ng.zlib_ng import crc32
@@ -24,6 +24,8 @@ from lightning_yafsdp.plan.span import Span
 from lightning_yafsdp.tensor.provenance import DIFFERENT_INPUTS
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class Piece(NamedTuple):
@@ -101,13 +103,8 @@ class Sources:
     def send(self, pieces: Iterable[Piece]) -> None:
         """Send what this rank and those below it hold toward rank 0, which must `collect` the same pieces."""
         assert self.host_group.parent is not None
-        try:
-            for piece in pieces:
-                for block in self.collect(piece):
-                    self.host_group.parent.write(block)
-        except BaseException:
-            self.host_group.links.abort()  # The parent would take this rank's next message for the missing bytes.
-            raise
+        for block in _aborting_on_error(self, (block for piece in pieces for block in self.collect(piece))):
+            self.host_group.parent.write(block)
 
     def collect(self, piece: Piece) -> Iterator[memoryview]:
         """Yield the bytes of the piece that this rank and those below it hold."""
@@ -168,7 +165,10 @@ def stream_archives(sources: Sources, archives: Sequence[Archive], writer: int, 
         sources.send(piece for archive in archives for piece in archive.storages)
         return []
     crcs: list[list[int]] = [[] for _ in archives]
-    blocks = (block for archive, own in zip(archives, crcs, strict=True) for block in _encode(sources, archive, own))
+    blocks = _aborting_on_error(
+        sources,
+        (block for archive, own in zip(archives, crcs, strict=True) for block in _encode(sources, archive, own)),
+    )
     try:
         with filesystem.create(path, sum(archive.layout.size for archive in archives)) as file:
             for block in blocks:
@@ -179,6 +179,15 @@ def stream_archives(sources: Sources, archives: Sequence[Archive], writer: int, 
             pass
         raise
     return crcs
+
+
+def _aborting_on_error(sources: Sources, blocks: Iterator[T]) -> Iterator[T]:
+    """If a stream ends half-way, the ranks could no longer tell its bytes from their next messages."""
+    try:
+        yield from blocks
+    except Exception:
+        sources.host_group.links.abort()
+        raise
 
 
 def _encode(sources: Sources, archive: Archive, crcs: list[int]) -> Iterator[bytes | memoryview]:

@@ -32,9 +32,9 @@ class HostGroup:
         cls, store: dist.Store, rank: int, mesh: Mesh, timeout: float, *, is_temporary: bool = False
     ) -> "HostGroup":
         links, below = Links(timeout), len(_subtree(rank, mesh.world_size)) - 1
-        sources = [rank + (1 << power) for power in range(below.bit_length())]
-        up, down = connect(store, rank, [rank & (rank - 1)] if rank else [], sources, links, "host group")
-        parent, master = next(iter(up), None), master_of(store)
+        peers = [rank + (1 << power) for power in range(below.bit_length())] + ([rank & (rank - 1)] if rank else [])
+        down = connect(store, rank, peers, peers, links, "host group")
+        parent, master = down.pop() if rank else None, master_of(store)
         return cls(
             rank=rank, mesh=mesh, links=links, parent=parent, children=down, master=master, is_temporary=is_temporary
         )

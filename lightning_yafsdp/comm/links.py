@@ -97,13 +97,20 @@ class Link:
     """A connection to one other rank. One thread at a time may use it."""
 
     def __init__(self, connection: socket.socket, links: Links) -> None:
-        self._socket, self._links = links.adopt(connection), links
+        self._socket = self._incoming = links.adopt(connection)
+        self._links, self._target, self._source = links, "another rank", "another rank"
         connection.settimeout(links.timeout)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in KEEPALIVE.items():
             if hasattr(socket, name):
                 connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+    def pair_with(self, incoming: "Link", target: int, source: int) -> "Link":
+        """From now on, read from another connection. TCP sends no keepalive probes while it waits for its own data to
+        be acknowledged, so only a connection that this rank never writes to is sure to notice a lost node."""
+        self._incoming, self._target, self._source = incoming._socket, f"rank {target}", f"rank {source}"
+        return self
 
     def send(self, value: Any) -> None:
         self.write(_framed(value))
@@ -112,18 +119,18 @@ class Link:
         (length,) = _LENGTH.unpack(self.read_into(memoryview(bytearray(_LENGTH.size))))
         return pickle.loads(self.read_into(memoryview(bytearray(length))))
 
-    def exchange(self, value: Any, source: "Link") -> Any:
+    def exchange(self, value: Any) -> Any:
         """Send a value while receiving one. If all ranks first sent a long message in full, none would ever read."""
         message = _framed(value)
         try:
             rest = memoryview(message)[self._socket.send(message) :]
         except OSError as error:
-            raise self._failure(error) from error
+            raise self._failure(self._target, error) from error
         if not rest:
-            return source.receive()
+            return self.receive()
         sender = threading.Thread(target=self._write_or_abort, args=(rest,), name="yafsdp-send", daemon=True)
         sender.start()
-        received = source.receive()
+        received = self.receive()
         sender.join()
         return received
 
@@ -131,17 +138,17 @@ class Link:
         try:
             self._socket.sendall(data)
         except OSError as error:
-            raise self._failure(error) from error
+            raise self._failure(self._target, error) from error
 
     def read_into(self, buffer: memoryview) -> memoryview:
         rest = buffer
         try:
             while rest:
-                if not (count := self._socket.recv_into(rest)):
+                if not (count := self._incoming.recv_into(rest)):
                     raise ConnectionError("it was closed")
                 rest = rest[count:]
         except OSError as error:
-            raise self._failure(error) from error
+            raise self._failure(self._source, error) from error
         return buffer
 
     def close(self) -> None:
@@ -151,9 +158,9 @@ class Link:
         with suppress(dist.DistNetworkError):  # The links are aborted, so the next call raises.
             self.write(data)
 
-    def _failure(self, error: OSError) -> dist.DistNetworkError:
+    def _failure(self, peer: str, error: OSError) -> dist.DistNetworkError:
         self._links.abort()
-        return dist.DistNetworkError(f"The connection to another rank failed: {error}.")
+        return dist.DistNetworkError(f"The connection to {peer} failed: {error}.")
 
 
 class Listener:
@@ -198,8 +205,8 @@ def master_of(store: dist.Store) -> str:
 
 def connect(
     store: dist.Store, rank: int, targets: list[int], sources: list[int], links: Links, name: str
-) -> tuple[list[Link], list[Link]]:
-    """Dial the ranks in `targets`, and accept those in `sources`. Return the links to both, in the same order."""
+) -> list[Link]:
+    """Return a link for each target, which sends to that rank, and receives from the source at the same position."""
     own_key, *keys = (f"yafsdp/{name}/{each}" for each in (rank, *targets))
     deadline = time.monotonic() + links.timeout
     accepted: dict[int, Link] = {}
@@ -219,7 +226,8 @@ def connect(
             accepted[source] = Link(connection, links)
         store.delete_key(own_key)
         unless_connected.pop_all()
-    return dialed, [accepted[source] for source in sources]
+    ends = zip(dialed, targets, sources, strict=True)
+    return [link.pair_with(accepted[source], target, source) for link, target, source in ends]
 
 
 def _dial_until(deadline: float, store: dist.Store, key: str, rank: int, links: Links) -> Link:

@@ -104,19 +104,19 @@ def _merged(one: dict[Any, Any] | None, other: dict[Any, Any] | None, both: Call
 class Negotiator:
     """Exchanges requests over links. In round k, each rank sends all that it knows to the rank 2**k after it."""
 
-    def __init__(self, links: Links, rounds: Sequence[tuple[Link, Link]] = ()) -> None:
+    def __init__(self, links: Links, rounds: Sequence[Link] = ()) -> None:
         self.links, self._rounds = links, rounds
 
     @classmethod
     def connect(cls, store: dist.Store, rank: int, size: int, timeout: float) -> "Negotiator":
         links, distances = Links(timeout), [1 << power for power in range((size - 1).bit_length())]
         targets, sources = ([(rank + sign * distance) % size for distance in distances] for sign in (1, -1))
-        return cls(links, list(zip(*connect(store, rank, targets, sources, links, "negotiation"), strict=True)))
+        return cls(links, connect(store, rank, targets, sources, links, "negotiation"))
 
     def negotiate(self, own: NegotiationState) -> NegotiationState:
         """Return the merged states of all ranks."""
-        for target, source in self._rounds:
+        for link in self._rounds:
             plain = (tuple(own.winner), own.least_urgent[:4], *own[2:])  # Only the winner's payload is needed.
-            winner, least_urgent, *rest = target.exchange(plain, source)
+            winner, least_urgent, *rest = link.exchange(plain)
             own = own.merge(NegotiationState(Request(*winner), Request(*least_urgent), *rest))
         return own

@@ -48,9 +48,9 @@ def choose_gloo_interface(master: str) -> None:
 
 
 def allow_open_files(count: int) -> bool:
-    """Raise the soft limit, so that this many files or sockets can be open. Return False if the hard limit is lower."""
+    """Raise the soft limit to make room for this many more files or sockets. Return False if the hard one is lower."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = count + _SPARE_FILES
+    wanted = len(os.listdir("/dev/fd")) + count + _SPARE_FILES
     if 0 <= soft < wanted:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
     return not 0 <= hard < wanted

@@ -180,12 +180,18 @@ def unshard_module(module: nn.Module, state: ShardedModelState, comm: CommContex
 
 
 def _unshard_flat(flat: FlatParam, comm: CommContext) -> None:
-    """Gather one parameter at a time, and then free the shard. The peak is the model and one more tensor."""
+    """A lone parameter, such as an embedding, keeps the memory that it is gathered into. The shard is freed after."""
+    is_lone = len(flat.params) == 1
+    with comm.collective(f"the last all-gather of {flat.unit.name}") as collectives:
+        if is_lone:
+            span = flat.params[0].slot.span
+            full_flat = collectives.gather_tensor(flat.shard[span.in_chunk(comm.shard_rank)], span)
+        else:
+            collectives.all_gather(full_flat := comm.allocate(flat.plan.numel, flat.plan.dtype), flat.shard)
     for param in flat.params:
-        tensor, span = param.sharded, param.slot.span
-        with comm.collective(f"the last all-gather of {param.name}") as collectives:
-            values = collectives.gather_tensor(flat.shard[span.in_chunk(comm.shard_rank)], span).view(tensor.shape)
-        if not values.is_cpu or values.stride() != param.original_strides:
+        tensor = param.sharded
+        values = param.view_in(full_flat).detach()
+        if not (is_lone and values.is_cpu and values.stride() == param.original_strides):
             strided = torch.empty_strided(tensor.shape, param.original_strides, dtype=tensor.dtype, device="cpu")
             values = strided.copy_(values)
         full = nn.Parameter(values, tensor.requires_grad)

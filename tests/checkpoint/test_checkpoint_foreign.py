@@ -106,6 +106,14 @@ def test_a_save_replaces_it(written, tmp_path):
     assert_close(list(manager().load(path, None, None, alone=True)["state_dict"].values()), written[1])
 
 
+def test_a_folder_that_is_overwritten_during_a_load_is_not_mixed(written, tmp_path):
+    path = copy_of(written[0] / "fsdp2", tmp_path)
+    loaded = manager().load(path, None, None)
+    os.utime(path / "__1_0.distcp", (0, 0))
+    with pytest.raises(RuntimeError, match="another job replaced it"):
+        loaded["state_dict"]["blocks.0.linear.weight"].sum()
+
+
 def test_damage_and_code_in_it_are_refused(written, tmp_path):
     path = copy_of(written[0] / "fsdp2", tmp_path)
     row = manager().load(path, None, None, alone=True)["state_dict"]["blocks.0.linear.weight"][0].numpy().tobytes()

@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import resource
 import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -148,6 +149,20 @@ def test_a_mount_that_cannot_rename_is_refused_before_anything_is_written(tmp_pa
     with pytest.raises(OSError, match=r"last\.ckpt.*cannot rename.*Mountpoint for S3.*s3://"):
         save(tmp_path / "last.ckpt", format, 0)
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("hard_limit", [1000, 4000])
+def test_more_data_files_than_the_limit_on_open_files_are_read(tmp_path, hard_limit):
+    def work():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (700, hard_limit))
+        others = [os.dup(0) for _ in range(400)]
+        (files := OpenFiles(tmp_path)).keep_open(names)
+        assert [files.read_all(name).decode() for name in names] == names and os.dup(others[0])
+
+    names = [str(number) for number in range(1200)]
+    for name in names:
+        (tmp_path / name).write_text(name)
+    run_ranks(work, 1)
 
 
 def test_the_log_says_once_why_one_rank_or_one_stripe_takes_all_writes(tmp_path):

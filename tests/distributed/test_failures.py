@@ -134,8 +134,8 @@ def test_a_lost_rank_is_named(run, case):
     for words in run.last_words():
         assert "RankLostError: No answer from" in words and f"rank {case['culprit']}" in words, run
         assert "was waiting for" in words and "at step 3 (train)" in words, run
-    # A GPU's host does not wait for a layer, and so gets as far as the next negotiation.
-    assert devices.ON_GPU or any("blocks." in words for words in run.last_words()), run
+    # A GPU's host does not wait for a layer, and so gets as far as the next negotiation. So may a backward pass.
+    assert devices.ON_GPU or "where" in case or any("blocks." in words for words in run.last_words()), run
     assert run.seconds_since("mark") < PROMPTLY
     assert [step_held_by(path) for path in run.folder.glob("*.ckpt")] == [2]
 
@@ -409,6 +409,27 @@ def terminate_with_workers(folder, count, where):
 def test_sigterm_that_also_reaches_the_loaders_workers_gives_a_checkpoint(run, case):
     assert run.results() == [(143, [0, 0] * (case["where"] == "batch end"))] * 2, run
     assert step_held_by(run.folder / "rescue.ckpt") in (4, 5) and (run.folder / "worker1").exists()
+
+
+def exit_with_a_stuck_worker(folder, count):
+    class Stuck(IterableDataset):
+        def __iter__(self):
+            yield from [SameBatch().batch] * 3  # The Trainer takes two, and the worker goes on.
+            libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)
+            libc.pthread_mutex_lock(mutex)
+            libc.pthread_mutex_lock(mutex)
+
+    make_trainer(max_steps=1).fit(Model(), DataLoader(Stuck(), None, num_workers=1))
+    workers = multiprocessing.active_children()
+    multiprocessing.util._exit_function()
+    return [worker.exitcode for worker in workers]
+
+
+@pytest.mark.cpu
+@pytest.mark.slow
+@scenario(exit_with_a_stuck_worker, {"count": 1})
+def test_a_worker_that_is_stuck_in_c_does_not_keep_its_rank_from_exiting(run, case):
+    assert run.results() == [[-signal.SIGKILL]], run
 
 
 def terminate_late(folder, count):

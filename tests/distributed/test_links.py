@@ -3,6 +3,7 @@
 import json
 import operator
 import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -11,6 +12,7 @@ import pytest
 import torch.distributed as dist
 
 from lightning_yafsdp.comm.errors import RankLostError
+from lightning_yafsdp.comm.fault import error_store
 from lightning_yafsdp.comm.host_group import HostGroup
 from lightning_yafsdp.comm.negotiation import NegotiationState, Negotiator, Request
 from lightning_yafsdp.plan.mesh import Mesh
@@ -81,6 +83,24 @@ def test_the_address_of_an_earlier_job_and_a_connection_from_outside_do_no_harm(
     store, key, stale = dist.HashStore(), "yafsdp/host group/0", free_port()
     store.set(key, json.dumps(["127.0.0.1", stale, "0" * 32]))
     assert on_threads(work, 3) == [3] * 3
+
+
+def test_a_store_that_freezes_after_the_cause_is_known_does_not_hold_a_rank(monkeypatch):
+    class Freezing:
+        def __getattr__(self, name):
+            is_running.wait(60)
+            return getattr(store, name)
+
+    monkeypatch.setattr(error_store, "ANSWER_SECONDS", 0.5)
+    store, is_running = dist.HashStore(), threading.Event()
+    is_running.set()
+    errors = error_store.ErrorStore(Freezing(), 1, 2, 30, str)
+    errors.post("the cause")
+    is_running.clear()
+    start = time.monotonic()
+    errors.close()
+    is_running.set()
+    assert errors.cause == "the cause" and time.monotonic() - start < 30
 
 
 def test_a_rank_that_never_comes_is_named():

@@ -47,7 +47,6 @@ def test_traces_name_the_layers_and_the_monitor_logs_and_draws(tmp_path):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.any_device
 def test_a_rank_is_named_if_it_is_steadily_slower_and_not_if_ranks_take_turns():
     def warnings_if(is_slow, where):
         def pause(place):

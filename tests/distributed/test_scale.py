@@ -86,6 +86,6 @@ def test_a_rank_among_many_pays_about_what_one_among_few_does(monkeypatch):
     many = cluster.simulated(256)
     for phase in (1, 2):  # the save and the load
         assert median(rank[phase].received for rank in many) < 1.1 * median(rank[phase].received for rank in few)
-    assert max(rank[0].sockets for rank in many) == 3 * 8
+    assert max(rank[0].sockets for rank in many) == 4 * 8
     assert max(rank[3].requests for rank in many) < 2 * max(rank[3].requests for rank in few)
     assert sum(size > 100 for size in index_reads) == 1  # Only rank 0 reads more than the fingerprint.

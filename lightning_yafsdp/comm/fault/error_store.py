@@ -96,7 +96,8 @@ class ErrorStore:
     def _listen(self, store: dist.Store) -> None:
         try:
             while not self._stop.wait(self._interval):
-                if self.cause is None and store.check(["alarm"]):
+                # It asks even when it knows the cause, because `_ask` must know whether the store still answers.
+                if store.check(["alarm"]) and self.cause is None:
                     self._write_report(store)
                     if store.check(["cause"]):
                         self._read_cause(store)
