@@ -21,8 +21,9 @@ from lightning_yafsdp.plan.span import Span
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
-# The CPU casts and adds this many elements at a time, so that they stay in a core's cache in between.
-_BLOCK = 1 << 17
+# The CPU casts and adds this many bytes at a time, so that they stay in its cache in between. Smaller blocks are
+# slower, because each operator has to take the GIL back from the thread that computes.
+_BLOCK_BYTES = 2 << 20
 
 
 class Collectives(ABC):
@@ -227,7 +228,7 @@ class DirectCollectives(Collectives):
 
 def block_bytes(chunk: int) -> int:
     """The staging memory that `add_mean` needs for 16-bit terms."""
-    return 8 * min(chunk, _BLOCK)
+    return min(8 * chunk, _BLOCK_BYTES)
 
 
 def add_mean(
@@ -244,7 +245,7 @@ def add_mean(
             shard.add_(term, alpha=1 / count)
         return
     block = staging.view(shard.dtype)
-    for part, first, *others in zip(*(tensor.split(_BLOCK) for tensor in (shard, *terms)), strict=True):
+    for part, first, *others in zip(*(tensor.split(len(block)) for tensor in (shard, *terms)), strict=True):
         wide = block[: part.numel()]
         if not accumulate:
             part.copy_(first).div_(count)
