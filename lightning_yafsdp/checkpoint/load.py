@@ -51,14 +51,18 @@ class OpenCheckpoint:
         self._storages.update(storages)
         return checkpoint
 
-    def release(self) -> None:
-        """Read the lazy tensors that are still referenced, since the file may be removed. This waits for no rank."""
+    def release(self) -> bool:
+        """Read the lazy tensors that are still referenced, since the file may be removed. This waits for no rank.
+
+        Return False if this rank still reads for others, so that a later call has connections to close.
+        """
         if self._storages:
             gc.collect()
         while self._storages:
             self._storages.pop().materialize()
-        if self._server is None or not self._server.is_alive():
+        if is_done := self._server is None or not self._server.is_alive():
             self._close_connections()
+        return is_done
 
     def close(self) -> None:
         """Release the checkpoint, and wait until the ranks that this rank reads for have released it too."""

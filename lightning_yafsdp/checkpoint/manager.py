@@ -50,6 +50,7 @@ class CheckpointManager:
     ) -> None:
         self._format, self._stock_plugin = format, stock_plugin
         self.asynchronous = asynchronous
+        self.needs_polling = asynchronous  # It is also true until a loaded checkpoint is released.
         self._host_group = host_group
         self._background = AsyncSaver()
         self._opened: OpenCheckpoint | None = None
@@ -132,7 +133,7 @@ class CheckpointManager:
             self._loaded_from = str(path)
             if custom_io is not None:
                 return task.run_locally(partial(_load_by_plugin, custom_io, path, weights_only))
-            self._opened = OpenCheckpoint.open(task, filesystem.locate(path))
+            self._opened, self.needs_polling = OpenCheckpoint.open(task, filesystem.locate(path)), True
             try:
                 checkpoint = self._opened.unpickle(weights_only)
                 if self._opened.is_foreign and module is not None:
@@ -178,7 +179,8 @@ class CheckpointManager:
 
         This is not a collective.
         """
-        self._release()
+        is_released = self._opened is None or self._opened.release()
+        self.needs_polling = self.asynchronous or not is_released
         if self.asynchronous:
             self._background.check()
 

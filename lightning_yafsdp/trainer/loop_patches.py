@@ -102,7 +102,8 @@ class LoopPatches:
             self._engine.end_training_batch(more_to_come=False)
             raise
         self._engine.end_training_batch(more_to_come=not self._trainer.fit_loop.epoch_loop.done)
-        self._checkpoints.poll()
+        if self._checkpoints.needs_polling:
+            self._checkpoints.poll()
         self.act_on_signals()
 
     def act_on_signals(self) -> bool:
