@@ -29,7 +29,7 @@ bench: setup ## Compare YaFSDP with DDP, FSDP1 and FSDP2; ARGS=--help lists the 
 test-unit: setup ## Run the unit tests, in under a minute; ARGS goes to pytest
 	TEST_DEVICE=cpu $(BIN)/python -m pytest tests/unit $(ARGS)
 
-test: ## Run ruff, mypy and tests of every feature, on the CPU and on a simulated GPU, in about 15 minutes
+test: ## Run ruff, mypy and tests of every feature, on the CPU and on a simulated GPU, in under ten minutes
 	$(MAKE) test-all FAST=--fast
 
 test-all: lint ## The same, with the slow and exhaustive tests
