@@ -424,6 +424,19 @@ def drop_step_hooks(optimizer: Optimizer) -> None:
     vars(optimizer).update(_optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
 
 
+def step_without_hooks(optimizer: Optimizer) -> None:
+    """Call the class's `step` beneath the wrapper that runs the hooks."""
+    step: Any = type(optimizer).step
+    while getattr(step, "hooked", False):
+        step = step.__wrapped__
+    step(optimizer)
+
+
+def torchao_moment(optimizer: Any, param: torch.Tensor, signed: bool) -> torch.Tensor:
+    """The zeros with which an optimizer of torchao starts a moment. They are quantized if the parameter is large."""
+    return optimizer._new_buffer(param, signed)
+
+
 def steps_like(optimizer: Optimizer, stock: type[Optimizer]) -> bool:
     """Whether the optimizer is `stock`, or a subclass that computes as it does."""
     # The profiler wraps `step` in each class, and the first `torch.compile` in a process wraps `_init_group`.

@@ -1,4 +1,4 @@
-"""The strategy's options, checked once."""
+"""The strategy's options, checked once, and the other settings of a run."""
 
 import functools
 import inspect
@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed import Backend
 
 from lightning_yafsdp.plan.budget import parse_size
+from lightning_yafsdp.plan.offload import OffloadOption
 
 Init = TypeVar("Init", bound=Callable[..., None])
 
@@ -25,6 +26,7 @@ class Options:
     zero_stage: Literal[2, 3] = 3
     activation_checkpointing: int | Literal["all"] = 0
     memory_budget: int | Literal["auto"] | None = None
+    cpu_offload: OffloadOption = False
     param_dtype: torch.dtype | None = None
     reduce_dtype: torch.dtype | None = None
     broadcast_buffers: bool = True
@@ -42,6 +44,7 @@ class Options:
         """Take each option from a constructor's arguments, and raise if its value is not allowed."""
         given = {option.name: arguments[option.name] for option in fields(cls)}
         _one_of(given, "zero_stage", 2, 3)
+        _one_of(given, "cpu_offload", False, "optimizer", True, "auto")
         _one_of(given, "transport", "auto", "collectives")
         _one_of(given, "checkpoint_format", "file", "distributed")
         _one_of(given, "async_checkpoint", False, True)
@@ -60,6 +63,16 @@ class Options:
             "timeout": _timeout(given["timeout"]),
         }
         return cls(**given | converted)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class RunSettings:
+    """What the engine must know of a run, besides the user's options."""
+
+    training: bool = True
+    autocast_dtype: torch.dtype | None = None
+    batches: int = field(default=1, repr=False)  # in one optimizer step
+    announce: Callable[[str], None] = field(default=print, repr=False)  # It hears each choice of `memory_budget`.
 
 
 # The arguments of DDPStrategy that mean nothing here, each with what to do instead.

@@ -21,6 +21,7 @@ from lightning_yafsdp.checkpoint.utils import Keys, leaves
 from lightning_yafsdp.plan.span import Span
 from lightning_yafsdp.tensor import ShardedTensor
 from lightning_yafsdp.tensor.provenance import Provenance, Summary
+from lightning_yafsdp.tensor.subclasses import inner_tensors, is_wrapper
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,6 +138,8 @@ class _TensorFinder(pickle.Pickler):
     def persistent_id(self, obj: Any) -> int | None:
         if isinstance(obj, torch.Tensor):
             self.tensors[id(obj)] = obj
+        if is_wrapper(obj):
+            self.tensors |= {id(inner): inner for _, inner in inner_tensors(obj)}
         # A CheckpointIO may know how to save lambdas and local classes, so they must not fail here.
         return 0 if isinstance(obj, torch.Tensor | types.FunctionType | type) else None
 

@@ -2,25 +2,41 @@
 
 import copy
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from lightning_yafsdp._torch_compat import has_load_hooks, loading_code_of, tree_map_only
+from lightning_yafsdp._torch_compat import has_load_hooks, loading_code_of, tree_map_only, tree_map_with_path
 from lightning_yafsdp.checkpoint.lazy import LazyTensor
-from lightning_yafsdp.engine.optimizer_state import shard_state, split_like
+from lightning_yafsdp.engine.optimizer_state import shard_state, sharded_state, span_of_state, state_tensor
 from lightning_yafsdp.tensor import ShardedTensor
+from lightning_yafsdp.tensor.subclasses import is_wrapper
 
 
 def load_module(module: torch.nn.Module, state: Mapping[str, Any], strict: bool) -> None:
     _check_state_dict(module, state, strict)
-    with _InterceptCopies(skip=False):
+    with reading_local_shards():
         module.load_state_dict(state, strict=strict)
 
 
+def reading_local_shards() -> AbstractContextManager[Any]:
+    """In this block, a copy from a checkpoint's tensor to a sharded one reads only what this rank holds."""
+    return _InterceptCopies(skip=False)
+
+
 def load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-    optimizer.load_state_dict(_shard_optimizer_state(optimizer, saved))
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    contexts = {param.local_shard.context for param in params if isinstance(param, ShardedTensor)}
+    local = _shard_optimizer_state(optimizer, saved)
+    try:
+        for context in contexts:
+            context.is_loading_state = True
+        optimizer.load_state_dict(local)
+    finally:
+        for context in contexts:
+            context.is_loading_state = False
     # This shards the state of scalar parameters, and any tensor that the optimizer itself has unsharded.
     shard_state(optimizer)
 
@@ -58,16 +74,22 @@ def _shard_optimizer_state(optimizer: torch.optim.Optimizer, saved: dict[str, An
 
 
 def _shard_param_state(param: torch.Tensor | None, state: Any) -> Any:
-    """Shard the state tensors that have the parameter's shape, and read the others in full."""
+    """Shard the state tensors that follow the parameter's elements, and read the others in full."""
+    if not isinstance(param, ShardedTensor):
+        return _read_lazy_tensors(state)
 
-    def shard(tensor: torch.Tensor) -> torch.Tensor:
-        if not isinstance(param, ShardedTensor) or not param.ndim or tensor.shape != param.shape:
-            return tensor.read_full() if isinstance(tensor, LazyTensor) else tensor
-        if isinstance(tensor, LazyTensor):
-            return _read_shard(param, tensor)
-        return tensor if isinstance(tensor, ShardedTensor) else split_like(param, tensor)
+    def shard(path: tuple[Any, ...], tensor: Any) -> Any:
+        key = getattr(path[-1], "key", "") if path else ""
+        if not isinstance(tensor, torch.Tensor) or isinstance(tensor, ShardedTensor):
+            return tensor
+        if (span := span_of_state(param, key, tensor)) is None and not is_wrapper(tensor):
+            return _read_lazy_tensors(tensor)
+        if span is not None and isinstance(tensor, LazyTensor):
+            local = tensor.elements(span.of(param.local_shard.context.shard_rank)).to(param.device)
+            return state_tensor(param, local, span, tensor.shape)
+        return sharded_state(param, key, tensor)
 
-    return tree_map_only(torch.Tensor, shard, state)
+    return tree_map_with_path(shard, state)
 
 
 def _read_shard(param: ShardedTensor, source: LazyTensor) -> ShardedTensor:

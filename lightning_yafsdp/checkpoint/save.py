@@ -18,6 +18,7 @@ from lightning_yafsdp.checkpoint.utils import memoryview_of
 from lightning_yafsdp.checkpoint.zip_format import write_file
 from lightning_yafsdp.comm.host_group import HostGroup
 from lightning_yafsdp.tensor import ShardedTensor
+from lightning_yafsdp.tensor.subclasses import is_wrapper, map_inner
 
 Format = Literal["file", "distributed"]
 
@@ -120,6 +121,8 @@ def _substitute(contents: CheckpointContents, full_tensors: list[torch.Tensor]) 
     """Return a deep copy of the checkpoint with full tensors instead of sharded ones. Plain tensors are shared."""
 
     def to_plain(tensor: torch.Tensor) -> torch.Tensor:
+        if is_wrapper(tensor):
+            return map_inner(tensor, lambda _, inner: to_plain(inner))
         if not isinstance(tensor, ShardedTensor):
             return tensor
         full = contents.gathered[id(tensor)] if tensor.is_view else full_tensors[contents.source_of(tensor)]

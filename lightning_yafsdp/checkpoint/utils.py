@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from lightning_yafsdp.tensor.subclasses import inner_tensors, is_wrapper
+
 # The number of bytes moved at a time. It is enough to hide the cost of a call, and fits in the CPU's cache.
 BLOCK = 4 << 20
 
@@ -29,9 +31,13 @@ def memoryview_of(tensor: torch.Tensor) -> memoryview:
 def leaves(value: Any, keys: Keys = (), ancestors: tuple[int, ...] = ()) -> Iterator[tuple[Keys, Any]]:
     """Yield each value in nested dictionaries, lists and tuples that string and integer keys lead to, with its keys.
 
-    Unlike torch's pytree functions, this enters every subclass of those containers, and tolerates cycles.
+    Unlike torch's pytree functions, this enters every subclass of those containers, and tolerates cycles. After
+    a tensor that consists of inner tensors, it yields those too.
     """
-    if not isinstance(value, dict | list | tuple):
+    if is_wrapper(value):
+        yield keys, value
+        yield from (((*keys, name), inner) for name, inner in inner_tensors(value))
+    elif not isinstance(value, dict | list | tuple):
         yield keys, value
     elif id(value) not in ancestors:  # A container may contain itself.
         for key, child in value.items() if isinstance(value, dict) else enumerate(value):

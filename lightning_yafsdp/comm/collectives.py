@@ -30,6 +30,7 @@ class Collectives(ABC):
     """Each call runs on the current stream. `full` has a chunk for each rank of the shard group, and `shard` is one."""
 
     uses_all_to_all = True  # See Note [Summing 16-bit buffers in fp32].
+    cast_staging: torch.Tensor | None = None  # Offloaded shards pass through this device memory to be cast.
 
     def __init__(
         self, shard_group: dist.ProcessGroup, replica_group: dist.ProcessGroup | None, *, within_node: bool
@@ -112,7 +113,12 @@ class NativeCollectives(Collectives):
         self.uses_all_to_all = within_node
 
     def all_gather(self, full: torch.Tensor, shard: torch.Tensor) -> None:
-        if full.dtype != shard.dtype or full.device != shard.device:
+        if full.dtype != shard.dtype and full.device != shard.device and self.cast_staging is not None:
+            own, staging = self._own_chunk(full), self.cast_staging.view(shard.dtype)
+            for part, source in zip(own.split(len(staging)), shard.split(len(staging)), strict=True):
+                part.copy_(staging[: len(part)].copy_(source, non_blocking=True))
+            shard = own
+        elif full.dtype != shard.dtype or full.device != shard.device:
             shard = self._own_chunk(full).copy_(shard, non_blocking=True)
         self._gather_chunks(full, shard)
 

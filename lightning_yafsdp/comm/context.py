@@ -19,6 +19,7 @@ from lightning_yafsdp.comm.fault.deadline import exiting_after
 from lightning_yafsdp.comm.fault.store_barrier import default_store, reset_store_barrier, store_barrier
 from lightning_yafsdp.comm.fault.watchdog import Watchdog
 from lightning_yafsdp.comm.host_group import HostGroup
+from lightning_yafsdp.comm.host_memory import HostMemory
 from lightning_yafsdp.comm.links import Links
 from lightning_yafsdp.comm.negotiation import NegotiationState, Negotiator
 from lightning_yafsdp.comm.streams import CollectiveError, Job, Streams, ThreadStreams, Wait, starting_batch_threads
@@ -62,7 +63,7 @@ class CommContext:
             replica_group = self._new_group(mesh.replica_groups(), backend) if mesh.replicas > 1 else None
         transport = collectives_for(backend, device)
         self.collectives = transport(shard_group, replica_group, within_node=mesh.shards_within_node)
-        self.streams = make_streams(device)
+        self.streams, self.host_memory = make_streams(device), HostMemory()
         parts = self.negotiator.links, store, timeout, self.streams, self._abort_from_watchdog
         self.watchdog = Watchdog(self.rank, mesh.world_size, *parts)
         # NCCL connects at a communicator's first use, which blocks the host. That must not happen inside a step.

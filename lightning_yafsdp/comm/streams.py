@@ -1,7 +1,8 @@
 """The compute stream and the communication streams, and the waits that order them.
 
 All-gathers and reduce-scatters run on the *communication stream*. The all-reduces between replicas cross the slow
-links, and would hold up the next all-gather there. So they run on the *all-reduce stream*.
+links, and would hold up the next all-gather there. So they run on the *all-reduce stream*. `cpu_offload` adds the
+*copy-in stream* and the *copy-out stream*, one for each direction between the host and the device.
 
 Note [Several compute streams]
 On a GPU a layer may fork a stream of its own, and autograd runs each node of backward on the stream of its forward. So
@@ -34,7 +35,11 @@ class Wait(Enum):
     # A job waits for all work that is queued on the compute stream.
     WEIGHT_BUFFER_FREE = auto()  # An all-gather starts after the buffer's last use, and after the optimizer's step.
     GRADIENT_WRITTEN = auto()  # A reduce-scatter starts after backward has filled the buffer.
-    # A job waits for a job on the other communication stream.
+    HOST_WRITTEN = auto()  # A copy to a staging buffer starts after earlier writes to the host's shards.
+    UPDATED = auto()  # A copy from a staging buffer starts after the optimizer has written to it.
+    # A job waits for a job on another stream.
+    STAGING_FREE = auto()  # A copy to a staging buffer starts after the last copy from it.
+    SUMMED = auto()  # A gradient is copied to the host after its reduce-scatter or all-reduce.
     SCATTERED = auto()  # An all-reduce starts after the reduce-scatter of its shard.
     ALL_REDUCED = auto()  # A reduce-scatter writes to memory after the last all-reduce of that memory.
     # The compute stream waits for a job.
@@ -43,14 +48,16 @@ class Wait(Enum):
     BORROWED_MEMORY_FREE = auto()  # Backward writes to a buffer after the all-gather that has borrowed it.
     REDUCED = auto()  # A gradient shard is used after its reduce-scatter.
     SHARD_SENT = auto()  # A weight shard changes after the all-gathers that read it.
+    COPIED_IN = auto()  # The optimizer reads a staging buffer after the copy to it.
+    COPIED_OUT = auto()  # An update ends after its copies to the host.
     MEMORY_IDLE = auto()  # A buffer is freed after the collectives that use it.
     COMMUNICATOR_IDLE = auto()  # A collective on the compute stream starts after the scheduled ones.
 
 
-JobKind = Literal["all-gather", "reduce-scatter", "all-reduce"]
+JobKind = Literal["all-gather", "reduce-scatter", "all-reduce", "copy-in", "copy-out"]
 IntervalKind = JobKind | Literal["negotiation"]
 # The index of the stream that runs each kind.
-STREAM_OF: dict[JobKind, int] = {"all-gather": 0, "reduce-scatter": 0, "all-reduce": 1}
+STREAM_OF: dict[JobKind, int] = {"all-gather": 0, "reduce-scatter": 0, "all-reduce": 1, "copy-in": 2, "copy-out": 3}
 
 
 @dataclass(slots=True, eq=False)

@@ -23,7 +23,7 @@ and backward inside the optimizer's step, as its closure.
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -41,8 +41,9 @@ from lightning_yafsdp.engine.differences import RUNNING_STATISTIC
 from lightning_yafsdp.engine.forward import LayerRunner
 from lightning_yafsdp.engine.generation import NoGradPasses
 from lightning_yafsdp.engine.grad_buffers import GradBuffers
-from lightning_yafsdp.engine.memory_budget import Announce, MemoryBudget
+from lightning_yafsdp.engine.memory_budget import MemoryBudget
 from lightning_yafsdp.engine.mixed_precision import LowPrecisionGathers
+from lightning_yafsdp.engine.offload import Offload
 from lightning_yafsdp.engine.optimizer import OptimizerHooks
 from lightning_yafsdp.engine.optimizer_state import sharded_like
 from lightning_yafsdp.engine.patches import patch_torch_for_run
@@ -52,22 +53,13 @@ from lightning_yafsdp.engine.slow_path_warnings import SlowPathWarnings
 from lightning_yafsdp.engine.state import shard_module, unshard_module
 from lightning_yafsdp.engine.user_collectives import UserCollectives
 from lightning_yafsdp.engine.weight_buffers import WeightBuffers
-from lightning_yafsdp.options import Options
+from lightning_yafsdp.options import Options, RunSettings
 from lightning_yafsdp.plan.layers import find_layers
 from lightning_yafsdp.plan.layout import DTypes, make_plan
 from lightning_yafsdp.tensor import ShardedTensor
 from lightning_yafsdp.tensor.after_run import AfterRunCommunicator
 from lightning_yafsdp.tensor.local_shard import Caller, ShardContext
 from lightning_yafsdp.tensor.patches import patch_torch_for
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class RunSettings:
-    """What the engine must know of a run, besides the user's options."""
-
-    training: bool = True
-    autocast_dtype: torch.dtype | None = None
-    announce: Announce = field(default=print, repr=False)  # It is told each plan that `memory_budget` chooses.
 
 
 class Engine:
@@ -88,19 +80,27 @@ class Engine:
         )
         self.num_kept = len(self.plan.units) - 1 if options.zero_stage == 2 else 0  # not resharded after forward
 
+        self.offload = offload = None
+        if options.cpu_offload and comm.device.type != "cpu":
+            self.offload = offload = Offload(options.cpu_offload, self.plan, comm, training=settings.training)
+            if options.cpu_offload == "auto":
+                options = replace(options, memory_budget=options.memory_budget or "auto")
+
         self._after_run = AfterRunCommunicator(comm.device, comm.timeout.total_seconds())
         self.was_built_in_full = all(map(_was_built_in_full, module.parameters()))
         context = ShardContext(comm.shard_rank, comm.mesh.shard_size, self._after_run, self.was_built_in_full)
         compat.hide_from_compiler()
         patch_torch_for(context)
-        self.state = state = shard_module(module, self.plan, context, comm)
+        context.place_state, offloaded = (offload.place_state, offload.flats_with_weights) if offload else (None, 0)
+        tensors = dict(module.named_parameters())
+        self.state = state = shard_module(tensors, self.plan, context, comm, offloaded=offloaded)
         for name in state.by_name:
             if name.endswith(("running_mean", "running_var")):
                 state.differences.warn_once(RUNNING_STATISTIC, name)
 
         # Each part is given only parts that were built before it.
         warnings = SlowPathWarnings(enabled=comm.rank == 0)
-        self.grads = GradBuffers(state, comm, training=settings.training)
+        self.grads = GradBuffers(state, comm, training=settings.training, offloads=bool(offload and offload.may_hold_weights))
         kept = 0 if options.memory_budget else self.num_kept
         self.weights = WeightBuffers(state, self.grads, comm, warnings, kept=kept)
         self.scheduler = scheduler = Scheduler(state, self.weights, self.grads, comm)
@@ -113,6 +113,7 @@ class Engine:
             self.backward,
             comm,
             warnings,
+            offload,
             self._begin_update,
             self._end_update,
         )
@@ -121,7 +122,7 @@ class Engine:
         self.budget = None
         if options.memory_budget is not None:
             self.budget = MemoryBudget(
-                options, len(stack), module, state, self.weights, self.grads, scheduler, comm, settings.announce
+                options, stack, module, state, self.weights, self.grads, scheduler, comm, offload, settings
             )
         reshards = options.zero_stage == 3 and len(stack) > 2 and comm.mesh.shard_size > 1
         self._no_grad = NoGradPasses(self.budget, warnings, reshards=reshards)
@@ -222,6 +223,9 @@ class Engine:
         # A graph that the module keeps, as in a stored loss, still refers to these parts.
         self.weights.release()
         self.grads.release()
+        if self.offload is not None:
+            self.state.context.place_state = None
+            self.offload.release()
         if unshard:
             with torch.inference_mode(False):
                 module_buffers.unshard(self._module)

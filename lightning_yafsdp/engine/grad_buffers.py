@@ -75,8 +75,8 @@ class _Scratch:
 class GradBuffers:
     """Two buffers that units take in turn, and one for the root unit. They grow if a parameter is unfrozen."""
 
-    def __init__(self, state: ShardedModelState, comm: CommContext, *, training: bool) -> None:
-        """A run that only evaluates starts without memory for gradients."""
+    def __init__(self, state: ShardedModelState, comm: CommContext, *, training: bool, offloads: bool = False) -> None:
+        """A run that only evaluates starts without memory for gradients. With `offloads`, any may go to the host."""
         self._state, self._comm = state, comm
         self._reduce_dtype, self._staging_limit = state.plan.dtypes.reduce, costs.staging_limit(state.plan)
         self.shards = {flat: GradShard(flat, comm, state) for flat in state.flats if training and flat.plan.trainable}
@@ -89,8 +89,8 @@ class GradBuffers:
         self._lent_bytes = 0
         self._evict_weights: Callable[[bool], bool] = lambda _: False
         self._staging, self._replica_staging = _Scratch(comm), _Scratch(comm)
-        # The fp32 sums of 16-bit weights' gradients, until they are rounded. An all-reduce may still use the other one.
-        self._sums = [_Scratch(comm) for _ in range(min(2, comm.mesh.replicas))]
+        # The sums of gradients, until they are rounded to 16 bits or offloaded. Another stream may still use one.
+        self._sums = [_Scratch(comm) for _ in range(2 if offloads or comm.mesh.replicas > 1 else 1)]
         # This rank sends zeros from here if the schedule has a reduce-scatter while another unit occupies the buffer.
         self._zeros = _Scratch(comm, is_sent=True)
         # These two ordered sets are the same on all ranks.
@@ -102,8 +102,8 @@ class GradBuffers:
         for flat in sorted(self.shards, key=lambda flat: -flat.plan.chunk):
             self._staging_for(flat, accumulate=False)
             self._replica_staging_for(flat)
-            if self.shards[flat].is_16_bit:
-                self._sum_for(flat).take(flat.plan.chunk, torch.float32)
+            if self.shards[flat].is_16_bit or offloads:
+                self._sum_for(flat).take(flat.plan.chunk, flat.plan.sum_dtype)
 
     # A steady step
 
@@ -152,13 +152,13 @@ class GradBuffers:
         accumulate = shard.begin_reduction()
         staging = self._staging_for(flat, accumulate=accumulate)
 
-        # Only 16-bit weights have their sum elsewhere than in `.grad`. See Note [Sums of 16-bit gradients].
+        # The sum is usually made in `.grad`. See Note [Sums of 16-bit gradients] and Note [Offload].
         total, scratch = shard.memory, None
         if shard.is_16_bit and (not all_reduce or (accumulate and not shard.was_stepped)):
             total = shard.lasting_sum(load=accumulate)
-        elif shard.is_16_bit:
+        elif shard.is_16_bit or flat.is_offloaded:
             scratch = self._sum_for(flat)
-            total = scratch.take(flat.plan.chunk, torch.float32)
+            total = scratch.take(flat.plan.chunk, flat.plan.sum_dtype)
 
         collective = partial(comm.collectives.reduce_scatter, total, full, staging, accumulate)
         work = shard.make_work(collective, total, load=accumulate and scratch is not None)
@@ -173,6 +173,8 @@ class GradBuffers:
             self._awaiting_all_reduce[flat] = None
             if all_reduce:
                 self._all_reduce(flat, total)
+        if flat.is_offloaded:
+            self._copy_out(flat, total)
         if scratch is not None:
             scratch.last_job = shard.last_job
 
@@ -199,7 +201,10 @@ class GradBuffers:
         """Average over the replicas. That leaves an earlier average unchanged, so it may follow any accumulation."""
         for flat in list(self._awaiting_all_reduce):
             shard = self.shards[flat]
-            self._all_reduce(flat, shard.lasting_sum(load=True) if shard.is_16_bit else shard.memory)
+            if flat.is_offloaded:
+                self._all_reduce_offloaded(flat)
+            else:
+                self._all_reduce(flat, shard.lasting_sum(load=True) if shard.is_16_bit else shard.memory)
 
     def is_written(self, flat: FlatParam) -> bool:
         return flat in self._buffer_of[flat.unit].written
@@ -250,6 +255,25 @@ class GradBuffers:
         streams.wait_before("all-reduce", shard.last_job, Wait.SCATTERED)
         work = shard.make_work(collective, total, load=False)
         shard.last_job = streams.submit("all-reduce", flat.unit.name, work, reason=Wait.GRADIENT_WRITTEN)
+
+    def _all_reduce_offloaded(self, flat: FlatParam) -> None:
+        """This is rare: the last pass of an accumulation has not used the flat parameter on any rank."""
+        shard = self.shards[flat]
+        self._comm.join(Wait.REDUCED)
+        if shard.is_16_bit:
+            total = shard.lasting_sum(load=True)
+        else:
+            total = self._sum_for(flat).take(flat.plan.chunk, flat.plan.sum_dtype)
+            total.copy_(shard.memory, non_blocking=True)
+        self._all_reduce(flat, total)
+        self._copy_out(flat, total)
+        self._comm.join(Wait.REDUCED)
+
+    def _copy_out(self, flat: FlatParam, total: torch.Tensor) -> None:
+        shard, streams = self.shards[flat], self._comm.streams
+        streams.wait_before("copy-out", shard.last_job, Wait.SUMMED)
+        work = partial(shard.memory.copy_, total, non_blocking=True)
+        shard.last_job = streams.submit("copy-out", flat.unit.name, work, reason=Wait.GRADIENT_WRITTEN)
 
     def _prepare_for_write(self, buffer: _Buffer, flat: FlatParam) -> None:
         """Let the current compute stream write to the flat parameter's part of the buffer."""
@@ -399,7 +423,11 @@ class GradShard:
 
     def __init__(self, flat: FlatParam, comm: CommContext, state: ShardedModelState) -> None:
         self._comm, self._claims, self._differences = comm, state.claims, state.differences
-        self.memory = comm.allocate(flat.plan.chunk, flat.plan.dtype)
+        self._flat = flat
+        if flat.is_offloaded:
+            self.memory = comm.host_memory.allocate(flat.plan.chunk, flat.plan.dtype).zero_()
+        else:
+            self.memory = comm.allocate(flat.plan.chunk, flat.plan.dtype)
         self.last_job: Job | None = None
         # See Note [Sums of 16-bit gradients].
         self.is_16_bit = flat.plan.sum_dtype != flat.plan.dtype
@@ -411,6 +439,15 @@ class GradShard:
 
     def local(self, param: ParamState) -> torch.Tensor:
         return self._grads[param].local
+
+    def move_to(self, memory: torch.Tensor) -> None:
+        """Use other memory, which holds the same values."""
+        self.memory = memory
+        for param, part in self._grads.items():
+            with torch.inference_mode(False):
+                old, part.local = part.local, memory[param.slot.span.in_chunk(self._comm.shard_rank)]
+            if part.handed_out is not None and (shard := part.handed_out()) is not None and shard.memory is old:
+                shard.move_to(part.local, self._comm.device)
 
     def passes(self, param: ParamState) -> int:
         return self._grads[param].passes
@@ -424,7 +461,7 @@ class GradShard:
         for part in parts:
             if accumulate and not part.valid:
                 self._wait()
-                part.local.zero_()
+                self._shard_of(part).tensor.zero_()
             part.passes, part.valid = (part.passes + 1 if part.valid else 1), True
         return accumulate
 
@@ -437,9 +474,10 @@ class GradShard:
 
         def work() -> None:
             if load:
-                total.copy_(memory)
+                total.copy_(memory, non_blocking=True)
             collective()
-            memory.copy_(total)
+            if memory.device == total.device:  # Otherwise another job copies it to the host.
+                memory.copy_(total)
 
         return work
 
@@ -461,23 +499,24 @@ class GradShard:
         total = self.fp32_sum
         if load:
             self._wait()
+            rounded = self.memory.to(total.device, non_blocking=True)
             if self._is_rounded_sum:
-                torch.where(total.to(self.memory.dtype) == self.memory, total, self.memory, out=total)
+                torch.where(total.to(rounded.dtype) == rounded, total, rounded, out=total)
             else:
-                total.copy_(self.memory)
+                total.copy_(rounded)
         return total
 
     def _take_over_users_changes(self, part: _ParamGrad) -> None:
         grad = part.param.sharded.grad
-        if isinstance(grad, ShardedTensor) and grad.local_shard.tensor is part.local:
+        if isinstance(grad, ShardedTensor) and grad.local_shard.memory is part.local:
             part.valid = part.assigned = True
             return
         if part.assigned:  # The user has cleared or replaced it.
             part.valid = part.assigned = False
             part.passes = 0
-        if part.handed_out is not None and (old := part.handed_out()) is not None and old.tensor is part.local:
+        if part.handed_out is not None and (old := part.handed_out()) is not None and old.memory is part.local:
             self._wait()
-            old.tensor = old.tensor.clone()  # The user still holds the old gradient, which must keep its values.
+            old.memory = old.tensor.clone()  # The user still holds the old gradient, which must keep its values.
         if grad is not None:
             self._wait()
             local = _local_part(grad, part.param)
@@ -485,13 +524,17 @@ class GradShard:
                 self._claims.add_gradient(part.param.name, grad)
             if not isinstance(grad, ShardedTensor) and base_of(grad).numel() > grad.numel():
                 self._differences.warn_once(GRADIENT_IS_A_VIEW, part.param.name)
-            part.local.add_(local) if part.valid else part.local.copy_(local)
+            shard = self._shard_of(part)
+            shard.store(shard.load().add_(local) if part.valid else shard.load().copy_(local))
             self._assign(part)
 
     def _assign(self, part: _ParamGrad) -> None:
         sharded = part.param.sharded
-        sharded.grad = grad = ShardedTensor.like(sharded, part.local)
+        sharded.grad = grad = ShardedTensor(self._shard_of(part), sharded.shape)
         part.handed_out, part.valid, part.assigned = weakref.ref(grad.local_shard), True, True
+
+    def _shard_of(self, part: _ParamGrad) -> LocalShard:
+        return part.param.sharded.local_shard.like(part.local, self._comm.device if self._flat.is_offloaded else None)
 
     def _wait(self) -> None:
         if self.last_job is not None:
@@ -512,4 +555,4 @@ def _local_part(grad: torch.Tensor, param: ParamState) -> torch.Tensor:
             f"{param.name}.grad was set to a tensor that is sharded like {grad.local_shard.origin}, so backward cannot "
             f"add to it. Assign `torch.empty_like(param).copy_(tensor)` instead. {SEE_COMPATIBILITY}"
         )
-    return grad.local_shard.tensor
+    return grad.local_shard.load()

@@ -4,8 +4,9 @@ The plan does not change the results, so a measured step is an ordinary one. It 
 larger than those measured before it, or the model's memory use has changed, as when weights are unfrozen.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,16 +18,17 @@ from lightning_yafsdp.engine import memory_tracker
 from lightning_yafsdp.engine.activation_checkpoint import Observer, RecomputePolicy
 from lightning_yafsdp.engine.grad_buffers import GradBuffers
 from lightning_yafsdp.engine.memory_tracker import AllocatorTracker, OperatorTracker, Timeline
+from lightning_yafsdp.engine.offload import Offload
 from lightning_yafsdp.engine.optimizer import ElementwiseAdapter
 from lightning_yafsdp.engine.scheduler import Scheduler
 from lightning_yafsdp.engine.state import ShardedModelState
 from lightning_yafsdp.engine.weight_buffers import WeightBuffers
-from lightning_yafsdp.options import Options
+from lightning_yafsdp.options import Options, RunSettings
 from lightning_yafsdp.plan import costs
 from lightning_yafsdp.plan.budget import MemoryPlan, MemoryProfile, choose, format_size, most_kept
+from lightning_yafsdp.plan.layers import Layer
+from lightning_yafsdp.plan.offload import OffloadChoice, host_bytes
 from lightning_yafsdp.tensor import ShardedTensor
-
-Announce = Callable[[str], None]
 
 
 class MemoryBudget:
@@ -35,24 +37,31 @@ class MemoryBudget:
     def __init__(
         self,
         options: Options,
-        layers: int,
+        stack: Sequence[Layer],
         module: torch.nn.Module,
         state: ShardedModelState,
         weights: WeightBuffers,
         grads: GradBuffers,
         scheduler: Scheduler,
         comm: CommContext,
-        announce: Announce,
+        offload: Offload | None,
+        settings: RunSettings,
     ) -> None:
-        """`layers` is the number of stacked layers, which are those that can be recomputed."""
+        """`stack` has the stacked layers, which are those that can be recomputed."""
+        layers = len(stack)
         self._options, self._first_plan, self._layers, self._module = options, state.plan, layers, module
         self._state, self._weights, self._grads, self._scheduler = state, weights, grads, scheduler
-        self._device, self._log = (device := comm.device), announce
+        self._device, self._log = (device := comm.device), settings.announce
         self._node_size = comm.mesh.node_size or comm.mesh.world_size
         self._budget = 0  # in bytes, as it was when the ranks last compared their figures
-        self._lean = self.choice = MemoryPlan(recomputed=layers, kept=0)
+        self._offload, self._batches = offload, settings.batches
+        level = offload.highest_level if offload and offload.option == "auto" else None
+        self._lean = self.choice = MemoryPlan(recomputed=layers, kept=0, level=level)
+        self._layer_sizes = [sum(param.numel() for param in layer.module.parameters()) for layer in stack]
+        self._tokens = [0] * layers  # the most rows that each layer's first input has had
         self.profile: MemoryProfile | None = None  # the measurements that the choice rests on
         self._announced: MemoryPlan | None = None
+        self._host_bytes = 0  # under `cpu_offload="auto"`
         self._tracker: Any = OperatorTracker() if device.type == "cpu" else AllocatorTracker(device)
         # The measurements hold for these batches, these inputs of the layers, and these counts.
         self._sizes = _BatchSizes()
@@ -169,9 +178,11 @@ class MemoryBudget:
         )
         self._needs = None if incomplete_anywhere else self._current_needs()
         if not incomplete_anywhere:
-            self._apply(self._choose(profile))
-            self.profile = profile
-            self._announce(profile)
+            choice, self.profile = self._choose(profile), profile
+            if choice.level is not None:
+                choice, self.profile = self._choose_offload(profile)
+            self._apply(choice)
+            self._announce(self.profile)
 
     def close(self) -> None:
         self._measuring.close()
@@ -188,9 +199,25 @@ class MemoryBudget:
         return sum(tensor.nbytes for tensor in (*self._grads.fp32_sums(), *self._grads.memory()))
 
     def _choose(self, profile: MemoryProfile) -> MemoryPlan:
+        return replace(choose(profile, self._budget, **self._fixed_choices()), level=self._lean.level)
+
+    def _fixed_choices(self) -> dict[str, Any]:
         asked = self._options.activation_checkpointing
         recomputed = self._layers if asked == "all" else asked or None
-        return choose(profile, self._budget, recomputed=recomputed, keep_all=self._options.zero_stage == 2)
+        return {"recomputed": recomputed, "keep_all": self._options.zero_stage == 2}
+
+    def _choose_offload(self, measured: MemoryProfile) -> tuple[MemoryPlan, MemoryProfile]:
+        """Return the choice of `cpu_offload="auto"`, and the profile at its level."""
+        assert self._offload is not None
+        figures = self._agree("sizing the optimizer's state", [*self._tokens, *self._offload.state_bytes(self._state)])
+        tokens, state_bytes = figures[: self._layers], figures[self._layers :]
+        choices = OffloadChoice(
+            host_bytes=host_bytes(self._first_plan, state_bytes)[: self._offload.highest_level + 1],
+            recompute_flops=[2 * self._batches * size * count for size, count in zip(self._layer_sizes, tokens, strict=True)],
+        )
+        choice = choices.choose(measured, self._budget, **self._fixed_choices())
+        self._host_bytes = choices.host_bytes[choice.level or 0]
+        return choice, choices.profile_at(measured, choice.level or 0)
 
     def _record_passes(self, timeline: Timeline) -> list[int]:
         """Count the peaks since the last reading toward those of forward and backward, and return them."""
@@ -204,7 +231,7 @@ class MemoryBudget:
 
     def _refuse_early(self, optimizer: torch.optim.Optimizer) -> None:
         """If nothing fits, say so before the optimizer's state is allocated, for which there may be no room."""
-        if not ElementwiseAdapter.applies(optimizer):
+        if self._offload is not None or not ElementwiseAdapter.applies(optimizer):
             return
         lasting = self._lasting()
         with suppress(ValueError):  # No such optimizer needs eight tensors per parameter. If that fits, we are done.
@@ -236,6 +263,8 @@ class MemoryBudget:
 
     def _apply(self, choice: MemoryPlan) -> None:
         self._keep_gathered(choice.kept, self.choice.kept)
+        if self._offload is not None and choice.level is not None:
+            self._offload.move_to(choice.level, self._state, self._grads)
         self.choice = choice
 
     def _keep_gathered(self, count: int, before: int) -> None:
@@ -251,14 +280,18 @@ class MemoryBudget:
                 f"{len(profile.weight_buffers) - 1} units stay gathered, for a peak of about "
                 f"{format_size(profile.peak(choice.recomputed, choice.kept))} per rank"
                 + (f" (memory_budget={format_size(self._budget)})" if self._options.memory_budget == "auto" else "")
+                + ("" if choice.level is None else f", with {format_size(self._host_bytes)} offloaded")
             )
 
     def _observer(self, index: int) -> Observer | None:
         return None if self._timeline is None else partial(self._timeline.note_saved, index)
 
     def _recomputes(self, index: int, arguments: Any) -> bool:
-        size = sum(tensor.numel() for tensor in _tensors(arguments))
+        tensors = _tensors(arguments)
+        size = sum(tensor.numel() for tensor in tensors)
         if self._timeline is not None:
+            if tensors and not tensors[0].is_nested:
+                self._tokens[index] = max(self._tokens[index], tensors[0].shape[:-1].numel())
             self._largest_inputs[index] = max(self._largest_inputs[index], size)
             self._timeline.ignore(arguments)
         elif size > self._largest_inputs[index]:  # The batch did not show its size, as raw text doesn't.

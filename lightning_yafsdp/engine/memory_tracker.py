@@ -1,11 +1,9 @@
 """Measure the memory that tensors take, and predict what they would take in another plan."""
 
-import os
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,12 +11,13 @@ import torch
 from torch.optim import Optimizer
 
 from lightning_yafsdp._torch_compat import TorchDispatchMode, in_backward, tree_leaves
+from lightning_yafsdp.comm.host_memory import node_memory
 from lightning_yafsdp.tensor import ShardedTensor
+from lightning_yafsdp.tensor.subclasses import inner_tensors, is_wrapper
 
 # The share of a device's memory that `memory_budget="auto"` plans with. On a GPU the rest is for the allocator's
 # fragmentation and for communicators that connect later. On the CPU it is for Python, the libraries and the data.
 GPU_SHARE, CPU_SHARE = 0.92, 0.7
-_CGROUP_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def usable_memory(device: torch.device, node_size: int) -> int:
@@ -26,8 +25,7 @@ def usable_memory(device: torch.device, node_size: int) -> int:
     if device.type != "cpu":
         allocator = torch.get_device_module(device)
         return int(GPU_SHARE * (allocator.mem_get_info(device)[0] + allocator.memory_reserved(device)))
-    limits = [int(text) for path in _CGROUP_LIMITS if path.exists() and (text := path.read_text().strip()) != "max"]
-    return int(CPU_SHARE * min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits]) / node_size)
+    return int(CPU_SHARE * node_memory() / node_size)
 
 
 class AllocatorTracker:
@@ -172,10 +170,14 @@ class Timeline:
 
 
 def storages(tree: Any) -> list[torch.UntypedStorage]:
-    """Return the storages that the tensors in a nested container have on this rank."""
-    leaves = (tree,) if isinstance(tree, torch.Tensor) else tree_leaves(tree)
-    tensors = (leaf.local_shard.tensor if isinstance(leaf, ShardedTensor) else leaf for leaf in leaves)
-    return [t.untyped_storage() for t in tensors if isinstance(t, torch.Tensor) and t.layout == torch.strided]
+    """Return the storages that the tensors in a nested container have on this rank, unless they are offloaded."""
+    found = []
+    for leaf in (tree,) if isinstance(tree, torch.Tensor) else tree_leaves(tree):
+        if isinstance(leaf, ShardedTensor):
+            found += [] if leaf.local_shard.is_offloaded else [leaf.local_shard.memory.untyped_storage()]
+        elif isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
+            found += storages(list(inner_tensors(leaf))) if is_wrapper(leaf) else [leaf.untyped_storage()]
+    return found
 
 
 def predict_first_step(optimizer: Optimizer, device: torch.device) -> tuple[int, int]:

@@ -1,13 +1,15 @@
 """The optimizer's step: wait for the other ranks, step on the local shards, and mark the gathered weights as stale.
 
 Any optimizer can step on ShardedTensors, at the cost of a Python dispatch for each operator. An *adapter* gives an
-elementwise optimizer a faster way for the duration of one step. For the others, see Note [Matrix optimizers].
+elementwise or blockwise optimizer a faster way for the duration of one step. For the others, see
+Note [Matrix optimizers].
 """
 
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -18,11 +20,13 @@ from lightning_yafsdp import _torch_compat as compat
 from lightning_yafsdp.comm.context import CommContext
 from lightning_yafsdp.comm.errors import SEE_COMPATIBILITY
 from lightning_yafsdp.comm.streams import Wait
-from lightning_yafsdp.engine import validation
+from lightning_yafsdp.engine import eight_bit, validation
 from lightning_yafsdp.engine.backward import BackwardHooks
 from lightning_yafsdp.engine.grad_buffers import GradBuffers
 from lightning_yafsdp.engine.matrix_optimizers import MatrixOwners, is_known
+from lightning_yafsdp.engine.offload import Offload
 from lightning_yafsdp.engine.optimizer_state import shard_state, sharded_like
+from lightning_yafsdp.engine.piecewise_update import PiecewiseUpdate, Stepper
 from lightning_yafsdp.engine.scheduler import Scheduler
 from lightning_yafsdp.engine.slow_path_warnings import SlowPathWarnings
 from lightning_yafsdp.engine.state import ParamState, ShardedModelState
@@ -43,6 +47,7 @@ class OptimizerHooks:
         backward: BackwardHooks,
         comm: CommContext,
         warnings: SlowPathWarnings,
+        offload: Offload | None,
         on_begin_update: Callable[[], None],
         on_end_update: Callable[[], None],
     ) -> None:
@@ -55,7 +60,8 @@ class OptimizerHooks:
         self._handles: list[torch.utils.hooks.RemovableHandle] = []
         self._caller_before: Caller | None = None  # It is set only while the optimizer may write to the shards.
         self._adapter: OptimizerAdapter | None = None
-        self._warnings = warnings
+        self._warnings, self._offload = warnings, offload
+        self._steppers: dict[Optimizer, Stepper] = {}  # of the optimizers that step piece by piece
         self._owners_of: dict[Optimizer, MatrixOwners] = {}
         self._owners: MatrixOwners | None = None  # of the update that is under way
         self._agreed_for: Optimizer | None = None  # The ranks have passed the barrier of its next update already.
@@ -68,7 +74,8 @@ class OptimizerHooks:
         """Shard the optimizer's state and hook its step, unless that is done already. All ranks must call this."""
         if any(optimizer is known for known in self._state.optimizers):
             return
-        validation.check_optimizer(optimizer)
+        if stepper := self._stepper_for(optimizer):
+            self._steppers[optimizer] = stepper
         self._order_params_like_rank_zero(optimizer)
         shard_state(optimizer)
         self._state.optimizers.append(optimizer)
@@ -77,6 +84,26 @@ class OptimizerHooks:
                 optimizer.register_step_pre_hook(self._pre_step),
                 compat.run_first_after_step(optimizer, self._post_step),
             ]
+
+    def _stepper_for(self, optimizer: Optimizer) -> Stepper | None:
+        """Raise if the optimizer cannot step on this run's shards."""
+        if not self._params_of(optimizer):
+            return None
+        if (stepper := eight_bit.stepper_for(optimizer)) is None:
+            validation.check_optimizer(optimizer)
+        if self._offload is not None:
+            if stepper is None and not ElementwiseAdapter.applies(optimizer):
+                raise validation.offload_error(optimizer)
+            stepper = stepper or Stepper(optimizer)
+            self._offload.expect_state(optimizer, list(map(stepper.bytes_per_element, optimizer.param_groups)))
+        if stepper is not None:
+            validation.check_listed_once(optimizer)
+        return stepper
+
+    def _adapter_for(self, optimizer: Optimizer) -> "MakeAdapter | None":
+        if optimizer in self._steppers:
+            return partial(PiecewiseUpdate, self._steppers[optimizer], self._comm, self._offload)
+        return partial(ElementwiseAdapter, optimizer) if ElementwiseAdapter.applies(optimizer) else None
 
     def begin_training_step(self) -> None:
         if self._last_update is not None:
@@ -87,7 +114,7 @@ class OptimizerHooks:
     def clipping(self, optimizer: Optimizer) -> Iterator[None]:
         """Enclose the last thing that a closure does, if that is the same code on all ranks, as the Trainer's own
         clipping is. It then shares the update's negotiation."""
-        if adapter_for(optimizer) is None or not any(optimizer is known for known in self._state.optimizers):
+        if self._adapter_for(optimizer) is None or not any(optimizer is known for known in self._state.optimizers):
             yield
             return
         self._agree_on_update(optimizer, self._params_of(optimizer), may_prefetch=True)
@@ -98,7 +125,7 @@ class OptimizerHooks:
     def _pre_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Lightning runs forward and backward inside the step, as its closure. The update begins after that."""
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-        adapter = adapter_for(optimizer)
+        adapter = self._adapter_for(optimizer)
         # An unknown optimizer may not call a closure that we add.
         if not callable(closure) and adapter is None and not is_known(optimizer):
             self._begin_update(optimizer, adapter)
@@ -114,7 +141,7 @@ class OptimizerHooks:
             return (args[0], run_closure, *args[2:]), kwargs
         return args, kwargs | {"closure": run_closure}
 
-    def _begin_update(self, optimizer: Optimizer, adapter: "type[OptimizerAdapter] | None") -> None:
+    def _begin_update(self, optimizer: Optimizer, adapter: "MakeAdapter | None") -> None:
         if self._caller_before is not None:  # A subclass's step calls its base's.
             return
         params = self._params_of(optimizer)
@@ -130,7 +157,7 @@ class OptimizerHooks:
         self._on_begin()
         communicator = self._state.context.communicator
         if adapter is not None:
-            self._adapter = adapter(optimizer)
+            self._adapter = adapter()
             self._note_writes(optimizer, [param for param in params if param.sharded.grad is not None])
         else:
             self._owners = self._matrix_owners(optimizer)
@@ -139,6 +166,8 @@ class OptimizerHooks:
         communicator.optimizer_name = type(optimizer).__name__
         if self._owners is not None:
             self._owners.begin_update()
+        elif self._adapter is not None:
+            self._adapter.begin()
 
     def _matrix_owners(self, optimizer: Optimizer) -> MatrixOwners:
         if optimizer not in self._owners_of:
@@ -189,6 +218,7 @@ class OptimizerHooks:
     def close(self) -> None:
         self.clean_up_step()
         self._owners_of.clear()
+        self._steppers.clear()
         for handle in self._handles:
             handle.remove()
 
@@ -273,15 +303,16 @@ def _numbers_in(values: Iterable[Any]) -> Iterator[float]:
 
 
 class OptimizerAdapter(Protocol):
-    """Creating one changes the optimizer so that its update writes straight to the local shards."""
+    """Makes one update write straight to the local shards."""
 
-    @staticmethod
-    def applies(optimizer: Optimizer) -> bool: ...
-
-    def __init__(self, optimizer: Optimizer) -> None: ...
+    def begin(self) -> None:
+        """The closure has run, and the rest of the optimizer's step follows."""
 
     def restore(self) -> None:
         """Give the optimizer back its parameters, and its state as ShardedTensors."""
+
+
+MakeAdapter = Callable[[], OptimizerAdapter]
 
 
 class ElementwiseAdapter:
@@ -303,9 +334,11 @@ class ElementwiseAdapter:
         # Each sharded parameter, its local shard, the state that the optimizer sees, and a copy of that from before.
         self._replaced: list[tuple[ShardedTensor, torch.Tensor, dict[str, Any], dict[str, Any]]] = []
         self._local_state: dict[torch.Tensor, dict[str, Any]] = defaultdict(dict)
+
+    def begin(self) -> None:
         groups = [[self._to_local(param) for param in params if param.grad is not None] for params in self._params]
-        optimizer.state = self._local_state  # type: ignore[assignment]
-        for group, params in zip(optimizer.param_groups, groups, strict=True):
+        self._optimizer.state = self._local_state  # type: ignore[assignment]
+        for group, params in zip(self._optimizer.param_groups, groups, strict=True):
             group["params"] = params
 
     def restore(self) -> None:
@@ -323,26 +356,19 @@ class ElementwiseAdapter:
         if not isinstance(param, ShardedTensor):
             self._local_state[param] = self._state[param]
             return param
-        local, span = param.local_shard.tensor, param.local_shard.span
+        local, span = param.local_shard.memory, param.local_shard.span
         local_entries: dict[str, Any] = {}
         if self._local_state.setdefault(local, local_entries) is not local_entries:
             return local  # A group may list a parameter twice. torch only warns of that.
         grad: Any = param.grad
         is_alike = type(grad) is ShardedTensor and grad.local_shard.span is span and not grad.is_view
-        local.grad = (grad if is_alike else sharded_like(param, "grad", grad)).local_shard.tensor
+        local.grad = (grad if is_alike else sharded_like(param, "grad", grad)).local_shard.memory
         for key, value in (entries := self._state.get(param, {})).items():
             if type(value) is ShardedTensor and value.local_shard.span is span and not value.is_view:
-                value = value.local_shard.tensor
+                value = value.local_shard.memory
             elif key != "step":
                 entries[key] = value = sharded_like(param, key, value)
-                value = value.local_shard.tensor if isinstance(value, ShardedTensor) else value
+                value = value.local_shard.memory if isinstance(value, ShardedTensor) else value
             local_entries[key] = value
         self._replaced.append((param, local, local_entries, local_entries.copy()))
         return local
-
-
-ADAPTERS: tuple[type[OptimizerAdapter], ...] = (ElementwiseAdapter,)
-
-
-def adapter_for(optimizer: Optimizer) -> type[OptimizerAdapter] | None:
-    return next((adapter for adapter in ADAPTERS if adapter.applies(optimizer)), None)

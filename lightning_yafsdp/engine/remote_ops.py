@@ -1,5 +1,6 @@
 """Operations that one rank can request alone, because every rank can run them at any point of its own program."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -12,6 +13,7 @@ from lightning_yafsdp.engine.state import ShardedModelState
 from lightning_yafsdp.engine.weight_buffers import WeightBuffers
 from lightning_yafsdp.tensor import ShardedTensor, reductions
 from lightning_yafsdp.tensor.local_shard import LocalShard, Reduction
+from lightning_yafsdp.tensor.subclasses import inner_tensors, is_wrapper
 
 
 class Address(NamedTuple):
@@ -67,7 +69,7 @@ class RemoteOps:
             case GatherTensor(address):
                 return self.gather(self._find(address))
             case ReduceTensors(addresses, reduction):
-                return self.reduce([self._find(address).tensor for address in addresses], reduction)
+                return self.reduce([self._find(address) for address in addresses], reduction)
             case UseFullPrecision(flats):
                 for index in flats:
                     self._weights.use_full_precision(self._state.flats[index])
@@ -77,11 +79,11 @@ class RemoteOps:
 
     def gather(self, shard: LocalShard) -> torch.Tensor:
         with self._comm.collective(f"the shards of {shard.origin}") as collectives:
-            return collectives.gather_tensor(shard.tensor.to(self._comm.device), shard.span).to(shard.tensor.device)
+            return collectives.gather_tensor(shard.load().to(self._comm.device), shard.span).to(shard.device)
 
-    def reduce(self, locals_: list[torch.Tensor], reduction: Reduction) -> torch.Tensor:
+    def reduce(self, shards: Sequence[LocalShard], reduction: Reduction) -> torch.Tensor:
         with self._comm.collective(f"the other ranks' parts of a {reduction.kind}") as collectives:
-            return reductions.reduce(locals_, reduction, collectives.all_reduce, self._comm.device)
+            return reductions.reduce(shards, reduction, collectives.all_reduce, self._comm.device)
 
     def address_of(self, shard: LocalShard) -> Address | None:
         """Return None for a temporary, which the other ranks have only if they are at the same line of code."""
@@ -111,7 +113,7 @@ class RemoteOps:
         if address.role == "grad":
             tensor = param.sharded.grad
             if tensor is None and param.flat in self._grads.shards:  # This rank is ahead, and has cleared it.
-                return param.sharded.local_shard.like(self._grads.shards[param.flat].local(param))
+                return param.sharded.local_shard.like(self._grads.shards[param.flat].local(param), self._comm.device)
         elif address.role == "state":
             entry = self._state.optimizers[address.optimizer].state.get(param.sharded, {}).get(address.key)
             tensor = dict(enumerate(_leaves(entry))).get(address.leaf)
@@ -121,4 +123,6 @@ class RemoteOps:
 
 
 def _leaves(entry: Any) -> list[Any]:
+    if is_wrapper(entry):
+        return [tensor for _, tensor in inner_tensors(entry)]
     return tree_leaves(entry) if isinstance(entry, list | tuple | dict) else [entry]

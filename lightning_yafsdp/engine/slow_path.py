@@ -88,7 +88,7 @@ class RunCommunicator(ShardCommunicator):
     def gather(self, shard: LocalShard, *, optional: bool, reader: str) -> torch.Tensor | None:
         in_model = current_phase() is not Phase.FORWARD or self.caller is Caller.MODEL
         if in_model and shard.is_parameter:
-            values = self.read_in_buffer(shard, shard.tensor.dtype, reader=reader, is_cast=False)
+            values = self.read_in_buffer(shard, shard.memory.dtype, reader=reader, is_cast=False)
             if values is not None:
                 return values.clone()
         self._begin_read([shard])
@@ -115,8 +115,7 @@ class RunCommunicator(ShardCommunicator):
             result = self._scheduler.run_remote(label, ReduceTensors(list(filter(None, addresses)), reduction))
             self._last_reduction = self._scheduler.negotiations, _calling_line()
             return result
-        tensors = [shard.tensor for shard in shards]
-        return self._on_all_ranks(label, shards, optional, lambda: self._remote_ops.reduce(tensors, reduction))
+        return self._on_all_ranks(label, shards, optional, lambda: self._remote_ops.reduce(shards, reduction))
 
     def all_reduce_overflow(self, flag: torch.Tensor) -> None:
         self._scheduler.barrier("checking gradients for overflow")
@@ -241,7 +240,7 @@ class RunCommunicator(ShardCommunicator):
 
 
 def _describe_temporary(shard: LocalShard) -> str:
-    return f"a {shard.tensor.dtype} tensor computed from {shard.origin}"
+    return f"a {shard.memory.dtype} tensor computed from {shard.origin}"
 
 
 def _calling_line() -> tuple[CodeType | None, int]:

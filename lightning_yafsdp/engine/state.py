@@ -57,6 +57,7 @@ class FlatParam:
     plan: FlatPlan
     unit: "Unit"
     shard: torch.Tensor
+    is_offloaded: bool = False  # Its weight and gradient shards are on the host. See Note [Offload].
     gather_dtype: torch.dtype  # It is the plan's, until the model turns out to read these weights in full precision.
     grad_dtype: torch.dtype  # It is the plan's, until a gradient arrives that this dtype cannot hold exactly.
     is_autocast_only: bool  # See Note [Low-precision all-gathers].
@@ -137,12 +138,13 @@ class ShardedModelState:
             flat.shard = flat.shard.new_empty(0)
 
 
-def shard_module(module: nn.Module, plan: Plan, context: ShardContext, comm: CommContext) -> ShardedModelState:
+def shard_module(
+    tensors: dict[str, Any], plan: Plan, context: ShardContext, comm: CommContext, *, offloaded: int = 0
+) -> ShardedModelState:
     """Give every rank its shards of rank 0's values, with one full flat parameter on the device at a time.
 
-    The shards of parameters on the meta device are zeros.
+    The shards of parameters on the meta device are zeros. The first `offloaded` flat parameters are kept on the host.
     """
-    tensors = dict(module.named_parameters())
     units: list[Unit] = []
     flat_count = param_count = 0
     for unit_plan in plan.units:
@@ -153,13 +155,14 @@ def shard_module(module: nn.Module, plan: Plan, context: ShardContext, comm: Com
                 index=flat_count,
                 plan=layout,
                 unit=unit,
-                shard=_initial_shard(layout, tensors, comm),
+                shard=_initial_shard(layout, tensors, comm, on_host=flat_count < offloaded),
+                is_offloaded=flat_count < offloaded,
                 gather_dtype=layout.gather_dtype,
                 grad_dtype=layout.grad_dtype,
                 is_autocast_only=layout.gather_dtype != layout.dtype and plan.dtypes.param is None,
             )
             flat.params = [
-                _shard_param(tensors[slot.name], slot, flat, index, context)
+                _shard_param(tensors[slot.name], slot, flat, index, context, comm.device)
                 for index, slot in enumerate(layout.slots, param_count)
             ]
             unit.flats.append(flat)
@@ -185,7 +188,7 @@ def _unshard_flat(flat: FlatParam, comm: CommContext) -> None:
     with comm.collective(f"the last all-gather of {flat.unit.name}") as collectives:
         if is_lone:
             span = flat.params[0].slot.span
-            full_flat = collectives.gather_tensor(flat.shard[span.in_chunk(comm.shard_rank)], span)
+            full_flat = collectives.gather_tensor(flat.shard[span.in_chunk(comm.shard_rank)].to(comm.device), span)
         else:
             collectives.all_gather(full_flat := comm.allocate(flat.plan.numel, flat.plan.dtype), flat.shard)
     for param in flat.params:
@@ -201,7 +204,7 @@ def _unshard_flat(flat: FlatParam, comm: CommContext) -> None:
 
 
 @torch.no_grad()
-def _initial_shard(plan: FlatPlan, tensors: dict[str, Any], comm: CommContext) -> torch.Tensor:
+def _initial_shard(plan: FlatPlan, tensors: dict[str, Any], comm: CommContext, *, on_host: bool) -> torch.Tensor:
     shard = comm.allocate_source(plan.chunk, plan.dtype)
     plain = [s for s in plan.slots if not tensors[s.name].is_meta and not isinstance(tensors[s.name], ShardedTensor)]
     if plain:
@@ -215,17 +218,21 @@ def _initial_shard(plan: FlatPlan, tensors: dict[str, Any], comm: CommContext) -
             old, held = tensor.local_shard, slot.span.of(comm.shard_rank)
             is_alike = old.span.splits_like(slot.span) and old.context.shard_size == comm.mesh.shard_size
             local = old.tensor if is_alike else tensor.unsharded().view(-1)[held.start : held.stop]
-            shard[slot.span.in_chunk(comm.shard_rank)] = local
-    return shard
+            shard[slot.span.in_chunk(comm.shard_rank)].copy_(local)
+    return comm.host_memory.allocate(plan.chunk, plan.dtype).copy_(shard) if on_host else shard
 
 
-def _shard_param(tensor: Any, slot: Slot, flat: FlatParam, index: int, context: ShardContext) -> ParamState:
+def _shard_param(
+    tensor: Any, slot: Slot, flat: FlatParam, index: int, context: ShardContext, device: torch.device
+) -> ParamState:
     """Turn the Parameter object into a ShardedTensor that views the flat parameter's shard."""
     is_sharded = isinstance(tensor, ShardedTensor)
     original_class: Any = getattr(tensor, "original_class", nn.Parameter) if is_sharded else type(tensor)
     strides = torch.empty_like(tensor, device="meta").stride() if type(tensor) is original_class else None
     local = flat.shard[slot.span.in_chunk(context.shard_rank)]
     shard = LocalShard(local, slot.span, context, slot.name, is_parameter=True)
+    if flat.is_offloaded:
+        shard.move_to(local, device)
     sharded = _sharded_class(original_class)(shard, slot.shape).requires_grad_(tensor.requires_grad)
     swap_contents(tensor, sharded, user_attributes(tensor) | {"local_shard": shard, IS_PARAMETER: True})
     return ParamState(index, slot, flat, tensor, original_class, strides or tensor.stride())

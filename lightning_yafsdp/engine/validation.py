@@ -122,9 +122,27 @@ def check_optimizer(optimizer: Optimizer) -> None:
     ):
         raise ValueError(
             f"The optimizer {name} works on the raw memory of full tensors, or shards its own state, so it cannot "
-            f"step on sharded parameters. Use torch.optim.AdamW(fused=True): its state is 1/N per rank here. "
-            f"{SEE_COMPATIBILITY}"
+            f"step on sharded parameters. Use torch.optim.AdamW(fused=True), or the AdamW8bit of bitsandbytes or "
+            f"torchao with its default blocks: their state is 1/N per rank here. {SEE_COMPATIBILITY}"
         )
+
+
+def check_listed_once(optimizer: Optimizer) -> None:
+    """torch only warns of a parameter that a group lists twice."""
+    for group in optimizer.param_groups:
+        if len(set(group["params"])) < len(group["params"]):
+            raise ValueError(
+                f"A group of {type(optimizer).__name__} lists a parameter twice, which cpu_offload and 8-bit "
+                f"optimizers do not allow. List tied weights once. {SEE_COMPATIBILITY}"
+            )
+
+
+def offload_error(optimizer: Optimizer) -> ValueError:
+    return ValueError(
+        f"cpu_offload steps on a few pieces of the parameters at a time, and {type(optimizer).__name__} is not known "
+        "to allow that. Use an elementwise optimizer of torch, such as AdamW, or an 8-bit one, or leave cpu_offload "
+        f"unset. {SEE_COMPATIBILITY}"
+    )
 
 
 def count_recomputed(asked: int | Literal["all"], layers: int) -> int:

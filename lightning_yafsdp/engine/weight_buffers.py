@@ -71,10 +71,10 @@ class ParamView:
             if compat.version(self.tensor) != self.version:
                 shard.context.communicator.note_write_by_layer(shard, self.tensor)
             self.version = compat.version(self.tensor)
-            values = shard.slice_of(self.tensor)
-            if values.dtype != shard.tensor.dtype:  # The elements that the model left alone keep their full precision.
-                values = torch.where(values == shard.tensor.to(values.dtype), shard.tensor, values)
-            shard.tensor.copy_(values)
+            values, local = shard.slice_of(self.tensor), shard.load()
+            if values.dtype != local.dtype:  # The elements that the model left alone keep their full precision.
+                values = torch.where(values == local.to(values.dtype), local, values)
+            shard.store(local.copy_(values))
             shard.context.mark_written()
 
 

@@ -54,6 +54,7 @@ class MemoryPlan:
 
     recomputed: int
     kept: int
+    level: int | None = None  # of `cpu_offload="auto"`. See plan/offload.py.
 
 
 def choose(profile: MemoryProfile, budget: int, *, recomputed: int | None = None, keep_all: bool = False) -> MemoryPlan:

@@ -17,6 +17,8 @@ from lightning_yafsdp.plan.span import Span
 
 # In elements. Every view and every rank's chunk then starts on 16 bytes or more, in any dtype, as GPU kernels want.
 ALIGNMENT = 16
+# A tensor of at least MIN_BLOCKED_NUMEL elements is cut between ranks only at multiples of BLOCK: Note [8-bit state].
+BLOCK, MIN_BLOCKED_NUMEL = 256, 4096
 ROOT = "the root unit"
 # Small layers share a unit of up to this many elements, because a collective's latency and host time do not shrink with
 # its size. A stack keeps at least this many units, so that most of its collectives still overlap with computation.
@@ -239,14 +241,16 @@ def _flats(
         kinds.setdefault((param.requires_grad, param.dtype, gather_dtype), []).append((name, param.shape))
     flats = []
     for (trainable, dtype, gather_dtype), shapes in kinds.items():
-        offsets = [0]
-        for _, shape in shapes:
-            offsets.append(offsets[-1] + _round_up(shape.numel(), ALIGNMENT))
-        numel = _round_up(max(offsets[-1], 1), ALIGNMENT * shard_size)
+        alignments = [BLOCK if shape.numel() >= MIN_BLOCKED_NUMEL else ALIGNMENT for _, shape in shapes]
+        offsets, end = [], 0
+        for (_, shape), alignment in zip(shapes, alignments, strict=True):
+            offsets.append(_round_up(end, alignment))
+            end = offsets[-1] + shape.numel()
+        numel = _round_up(max(end, 1), max(alignments) * shard_size)
         chunk = numel // shard_size
         slots = tuple(
             Slot(name=name, shape=shape, span=Span(numel=shape.numel(), offset=offset, chunk=chunk))
-            for (name, shape), offset in zip(shapes, offsets, strict=False)
+            for (name, shape), offset in zip(shapes, offsets, strict=True)
         )
         flats.append(
             FlatPlan(

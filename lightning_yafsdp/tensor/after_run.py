@@ -28,5 +28,5 @@ class AfterRunCommunicator(ShardCommunicator):
         dist.all_gather_object(summaries, (shard.provenance or Provenance()).summary())
         if not all(summary.agrees_with(summaries[0]) for summary in summaries):
             raise RuntimeError(f"{DIFFERENT_INPUTS.format(f'a tensor from {shard.origin}')} {SEE_COMPATIBILITY}")
-        local = shard.tensor.to(self._device)
-        return gather_tensor(local, shard.span, dist.group.WORLD, shard.context.shard_rank).to(shard.tensor.device)
+        local = shard.load().to(self._device)
+        return gather_tensor(local, shard.span, dist.group.WORLD, shard.context.shard_rank).to(shard.device)

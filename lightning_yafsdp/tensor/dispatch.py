@@ -57,7 +57,7 @@ def _apply(func: Any, info: OpInfo, args: tuple[Any, ...], kwargs: Arguments) ->
         case Rule.VIEW if isinstance(args[0], ShardedTensor):
             return _view(func, args[0], args[1:], kwargs)
         case Rule.NEW:
-            return func(args[0].local_shard.tensor.new_empty(0, dtype=args[0].dtype), *args[1:], **kwargs)
+            return func(torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs)
         case Rule.LIKE:
             return _like(func, info, args[0], args[1:], kwargs)
         case Rule.INPLACE_VIEW if isinstance(args[0], ShardedTensor):
@@ -106,7 +106,7 @@ def _view_in_place(func: Any, info: OpInfo, tensor: ShardedTensor, args: tuple[A
 
 def _on_meta(tensor: ShardedTensor) -> torch.Tensor:
     shard = tensor.local_shard
-    return tensor.view_in(torch.empty(shard.span.numel, dtype=shard.tensor.dtype, device="meta"))
+    return tensor.view_in(torch.empty(shard.span.numel, dtype=shard.memory.dtype, device="meta"))
 
 
 def _like(func: Any, info: OpInfo, tensor: ShardedTensor, args: tuple[Any, ...], kwargs: Arguments) -> torch.Tensor:
@@ -114,7 +114,7 @@ def _like(func: Any, info: OpInfo, tensor: ShardedTensor, args: tuple[Any, ...],
     for_host = communicator.in_run and communicator.caller is not Caller.UPDATE and device and device.type == "cpu"
     if tensor.is_view or for_host or _is_used_by_model(tensor) or kwargs.get("memory_format") not in _ROW_MAJOR_FORMATS:
         return func(torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device), *args, **kwargs)
-    return _result(tensor, func(tensor.local_shard.tensor, *args, **kwargs), _derive(info, tensor, list(args)))
+    return _result(tensor, func(tensor.local_shard.load(), *args, **kwargs), _derive(info, tensor, list(args)))
 
 
 def _result(ref: ShardedTensor, local: torch.Tensor, origin: Provenance | None) -> ShardedTensor:
@@ -181,12 +181,20 @@ def _elementwise(func: Any, info: OpInfo, arguments: Arguments) -> Any:
         _before_write([(tensor, origin) for tensor in written])
     result = func(**local)
     if written:
+        _store(info, arguments, local)
         return written[0] if len(written) == 1 else tuple(written)
     if isinstance(result, tuple):
         return tuple(_result(ref, local, origin) for local in result)
     result = _result(ref, result, origin)
     result.local_shard.trace = _trace(func, arguments, ref)
     return result
+
+
+def _store(info: OpInfo, arguments: Arguments, local: Arguments) -> None:
+    """Copy what the op has written back to the host, for the operands that are offloaded."""
+    for name in info.written & arguments.keys():
+        if isinstance(tensor := arguments[name], ShardedTensor):
+            tensor.local_shard.store(local[name])
 
 
 def _trace(func: Any, arguments: Arguments, ref: ShardedTensor) -> replay.OpTrace | None:
@@ -216,7 +224,7 @@ def _foreach(func: Any, info: OpInfo, arguments: Arguments) -> Any:
     ]
     written = [name for name in lists if name in info.written]
     _before_write([(row[name], origin) for row, origin in zip(rows, origins, strict=True) for name in written])
-    # If any row needs an all-gather, the rows run one by one, so that only one full tensor exists at a time.
+    # If any row needs an all-gather or a copy from the host, the rows run one by one, which saves memory.
     if not all(map(_is_local_row, rows, refs)):
         results = [_foreach_row(func, info, others, *each) for each in zip(rows, refs, origins, strict=True)]
         return None if info.written else [result[0] for result in results]
@@ -226,7 +234,7 @@ def _foreach(func: Any, info: OpInfo, arguments: Arguments) -> Any:
 
 
 def _is_local_row(row: Arguments, ref: ShardedTensor | None) -> bool:
-    return ref is not None and all(_sharded_like(tensor, ref) for tensor in _sharded(row))
+    return ref is not None and all(_sharded_like(t, ref) and not t.local_shard.is_offloaded for t in _sharded(row))
 
 
 def _foreach_row(
@@ -234,7 +242,9 @@ def _foreach_row(
 ) -> Any:
     if ref is None:
         return _run_unsharded(func, info, {name: [value] for name, value in row.items()} | others)
-    results = func(**{name: [_to_local(value, ref)] for name, value in row.items()}, **others)
+    local = {name: _to_local(value, ref) for name, value in row.items()}
+    results = func(**{name: [value] for name, value in local.items()}, **others)
+    _store(info, row, local)
     return None if info.written else [_result(ref, results[0], origin)]
 
 
@@ -288,7 +298,7 @@ def _to_local(value: Any, ref: Any) -> Any:
         return value
     if isinstance(value, ShardedTensor):
         if _sharded_like(value, ref):
-            return value.local_shard.tensor
+            return value.local_shard.load()
         value = value.unsharded()
     if value.is_sparse:
         value = value.to_dense()
@@ -297,7 +307,17 @@ def _to_local(value: Any, ref: Any) -> Any:
 
 def _unscale(func: Any, gradients: list[torch.Tensor], found_inf: torch.Tensor, scale: torch.Tensor) -> None:
     _before_write([(g, g.local_shard.provenance) for g in _sharded(gradients)])
-    func([g.local_shard.tensor if isinstance(g, ShardedTensor) else g for g in gradients], found_inf, scale)
+    on_device = []
+    for gradient in gradients:
+        if not isinstance(gradient, ShardedTensor):
+            on_device.append(gradient)
+        elif (shard := gradient.local_shard).is_offloaded:
+            func([loaded := shard.load()], found_inf, scale)
+            shard.store(loaded)
+        else:
+            on_device.append(shard.memory)
+    if on_device:
+        func(on_device, found_inf, scale)
     next(_sharded(gradients)).local_shard.context.communicator.all_reduce_overflow(found_inf)
 
 
@@ -363,14 +383,14 @@ def _run_unsharded(func: Any, info: OpInfo, arguments: Arguments) -> Any:
         writes.append((tensor, origin._replace(gradient=gradient)))
     _before_write(writes)
     for shard in targets:
-        shard.tensor.copy_(shard.slice_of(flats[shard]))
+        shard.memory.copy_(shard.slice_of(flats[shard]), non_blocking=shard.is_offloaded)
     return tree_map(lambda value: originals.get(id(value), value), result)
 
 
 def _read_in_buffer(info: OpInfo, arguments: Arguments, value: ShardedTensor) -> torch.Tensor | None:
     """Return a parameter, or a view of one, as it is gathered, if that serves the op."""
     shard = value.local_shard
-    if not _is_used_by_model(value) or value.dtype != shard.tensor.dtype:
+    if not _is_used_by_model(value) or value.dtype != shard.memory.dtype:
         return None
     dtype, is_cast = value.dtype, info.name == "_to_copy"
     if is_cast:

@@ -1,7 +1,7 @@
 """One rank's local shard of a tensor, and the interface through which ops reach the other ranks' shards."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -108,6 +108,8 @@ class ShardContext:
         self.snapshots: dict[LocalShard, torch.Tensor] = {}  # See `ShardedTensor._snapshot`.
         self.numbers_of_update: list[float] = []  # the Python numbers that the optimizer has used in this update
         self.first_gather_of_update: tuple[str, str] | None = None  # the parameter, and the operator that needed it
+        self.place_state: Callable[[LocalShard], None] | None = None  # It offloads an optimizer's state.
+        self.is_loading_state = False  # An optimizer's `load_state_dict` is running, which may deep-copy its argument.
 
     def mark_written(self) -> None:
         """Invalidate all traces and snapshots, because a shard has changed."""
@@ -118,10 +120,11 @@ class ShardContext:
 class LocalShard:
     """This rank's range of a flattened tensor. All ShardedTensors that alias each other share one LocalShard."""
 
-    __slots__ = ("__weakref__", "context", "is_parameter", "origin", "provenance", "span", "tensor", "trace")
+    __slots__ = ("__weakref__", "_gpu", "context", "is_parameter", "memory", "origin", "provenance", "span", "trace")
 
     def __init__(self, local: torch.Tensor, span: Span, context: ShardContext, origin: str, is_parameter: bool = False):
-        self.tensor = local  # plain and 1-D
+        self.memory = local  # plain and 1-D; if it is offloaded, copies from it or to it may be pending
+        self._gpu: torch.device | None = None  # It is set while the memory is on the host. See Note [Offload].
         self.span = span
         self.context = context
         self.origin = origin  # the name of the parameter that it is, or was computed from
@@ -130,12 +133,44 @@ class LocalShard:
         self.provenance: Provenance | None = None  # None for the tensors that all ranks keep up to date together
 
     @property
+    def tensor(self) -> torch.Tensor:
+        """The memory, ready for any use."""
+        if self._gpu is not None:
+            torch.accelerator.current_stream(self._gpu).synchronize()
+        return self.memory
+
+    @property
+    def device(self) -> torch.device:
+        """Where operators on it run."""
+        return self._gpu or self.memory.device
+
+    @property
+    def is_offloaded(self) -> bool:
+        return self._gpu is not None
+
+    def load(self) -> torch.Tensor:
+        """Return the values on `device`, without making the host wait. Pass them to `store` if they are changed."""
+        return self.memory if self._gpu is None else self.memory.to(self._gpu, non_blocking=True)
+
+    def store(self, loaded: torch.Tensor) -> None:
+        if self._gpu is not None:
+            self.memory.copy_(loaded, non_blocking=True)
+
+    def move_to(self, memory: torch.Tensor, device: torch.device) -> None:
+        """Use other memory, which holds the same values. It is offloaded if it is not on `device`."""
+        self.memory, self._gpu = memory, None if memory.device == device else device
+
+    @property
     def held(self) -> range:
         """The indices of this shard's elements in the flattened full tensor."""
         return self.span.of(self.context.shard_rank)
 
-    def like(self, local: torch.Tensor) -> "LocalShard":
-        return LocalShard(local, self.span, self.context, self.origin)
+    def like(self, local: torch.Tensor, device: torch.device | None = None) -> "LocalShard":
+        """For `device`, see `move_to`."""
+        shard = LocalShard(local, self.span, self.context, self.origin)
+        if device is not None:
+            shard.move_to(local, device)
+        return shard
 
     def splits_like(self, other: "LocalShard") -> bool:
         return self.span is other.span or self.span.splits_like(other.span)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lightning_yafsdp._torch_compat import foreach_norm
-from lightning_yafsdp.tensor.local_shard import Reduction, ReductionKind
+from lightning_yafsdp.tensor.local_shard import LocalShard, Reduction, ReductionKind
 
 REDUCTIONS: dict[str, ReductionKind] = {
     "linalg_vector_norm": "norm",
@@ -48,10 +48,11 @@ def result_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
 
 
 def reduce(
-    locals_: Sequence[torch.Tensor], reduction: Reduction, all_reduce: Callable[..., None], device: torch.device
+    shards: Sequence[LocalShard], reduction: Reduction, all_reduce: Callable[..., None], device: torch.device
 ) -> torch.Tensor:
     """Return one float64 for each full tensor, given this rank's local shards of them."""
     kind, order = reduction
+    locals_ = [_reduced(shard, reduction) if shard.is_offloaded and shard.held else shard.memory for shard in shards]
     is_extreme = kind in ("max", "min") or math.isinf(order)
     sign = -1 if kind == "min" else 1
     nonempty = [local for local in locals_ if local.numel()]
@@ -73,6 +74,14 @@ def reduce(
     both = torch.stack([partial.mul(sign).nan_to_num(-math.inf, math.inf, -math.inf), partial.isnan().double()])
     all_reduce(both, maximum=True)
     return both[0].mul(sign).masked_fill(both[1] > 0, math.nan)
+
+
+def _reduced(shard: LocalShard, reduction: Reduction) -> torch.Tensor:
+    """One element that gives the same result as an offloaded shard, so that only one is on the device at a time."""
+    local = shard.load()
+    if reduction.kind == "norm":
+        return foreach_norm([local], reduction.order, dtype=torch.promote_types(local.dtype, torch.float32))[0]
+    return _sum(local) if reduction.kind == "sum" else local.min() if reduction.kind == "min" else local.max()
 
 
 def _sum(local: torch.Tensor) -> torch.Tensor:

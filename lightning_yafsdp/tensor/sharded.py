@@ -29,11 +29,11 @@ class ShardedTensor(torch.Tensor):
 
     @staticmethod
     def __new__(cls, shard: LocalShard, shape: torch.Size, view: torch.Tensor | None = None) -> "ShardedTensor":
-        local = shard.tensor
+        local = shard.memory
         if view is None:
-            self = make_wrapper(cls, shape, dtype=local.dtype, device=local.device)
+            self = make_wrapper(cls, shape, dtype=local.dtype, device=shard.device)
         else:
-            self = make_wrapper(cls, shape, view.stride(), view.storage_offset(), dtype=view.dtype, device=local.device)
+            self = make_wrapper(cls, shape, view.stride(), view.storage_offset(), dtype=view.dtype, device=shard.device)
             self.is_view = not (view.is_contiguous() and view.numel() == shard.span.numel and view.dtype == local.dtype)
         self.local_shard = shard
         forbid_data_pointer(self)
@@ -131,9 +131,9 @@ class ShardedTensor(torch.Tensor):
                 stacklevel=2,
             )
         # This tensor's memory must stay in the flat parameter's shard. So its aliases get a copy of the old values.
-        self.local_shard = LocalShard(shard.tensor, shard.span, shard.context, shard.origin, shard.is_parameter)
-        shard.tensor, shard.is_parameter = shard.tensor.clone(), False
-        self.local_shard.provenance = shard.provenance
+        own = self.local_shard = shard.like(shard.memory, shard.device)
+        own.is_parameter, own.provenance = shard.is_parameter, shard.provenance
+        shard.memory, shard.is_parameter = shard.tensor.clone(), False
         self.data.copy_(value.detach())
         if self.local_shard.is_parameter:
             shard.context.communicator.note_assignment(shard, value)
@@ -170,7 +170,11 @@ class ShardedTensor(torch.Tensor):
         return self.view_in(context.snapshots[self.local_shard])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        if self.local_shard.context.is_loading_state and not self.local_shard.is_parameter:
+            return self
         result = memo[id(self)] = self._as_plain(self.unsharded("deepcopy"))
+        if isinstance(result, nn.Parameter):
+            result.__class__ = getattr(self, "original_class", nn.Parameter)
         vars(result).update(copy.deepcopy(user_attributes(self), memo))
         return result
 

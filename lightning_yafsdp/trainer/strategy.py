@@ -51,6 +51,8 @@ class YaFSDPStrategy(StrategyBase):
         activation_checkpointing: How many layers are recomputed in backward, or ``"all"``.
         memory_budget: Memory per rank, such as ``"70GiB"``, or ``"auto"``. Layers are recomputed, or kept gathered, to
             fit it.
+        cpu_offload: ``"optimizer"`` keeps the optimizer's state in host memory, and ``True`` the weight and gradient
+            shards too. ``"auto"`` offloads only what ``memory_budget`` demands. CPU ranks ignore it.
         param_dtype: ``"bfloat16"`` or ``"float16"``, the dtype in which all layers get their weights and inputs, as
             under FSDP2's ``MixedPrecisionPolicy``. Shards and optimizer state keep their dtype.
         reduce_dtype: ``"bfloat16"`` sums gradients over ranks in that dtype. By default, sums are in fp32.
@@ -77,6 +79,7 @@ class YaFSDPStrategy(StrategyBase):
         zero_stage: Literal[2, 3] = 3,
         activation_checkpointing: int | Literal["all"] = 0,
         memory_budget: int | float | str | None = None,
+        cpu_offload: bool | Literal["optimizer", "auto"] = False,
         param_dtype: str | torch.dtype | None = None,
         reduce_dtype: str | torch.dtype | None = None,
         shard_size: int | Literal["node"] | None = None,
@@ -218,7 +221,8 @@ class YaFSDPStrategy(StrategyBase):
         training = module.trainer.state.fn == TrainerFn.FITTING
         prepare = self._convert_batch_norms if training else lambda _: None
         dtype = AUTOCAST_DTYPES.get(self.precision_plugin.precision)
-        settings = RunSettings(training=training, autocast_dtype=dtype, announce=rank_zero_info)
+        batches = module.trainer.accumulate_grad_batches
+        settings = RunSettings(training=training, autocast_dtype=dtype, batches=batches, announce=rank_zero_info)
         convert = self.precision_plugin.convert_module
         return self._runtime.shard(module, settings, loaded, prepare=prepare, convert=convert)
 

@@ -44,7 +44,7 @@ class ThreadCommunicator(ShardCommunicator):
             parts = torch.stack(self.exchange(tensor))
             tensor.copy_(parts.amax(0) if maximum else parts.sum(0))
 
-        return reductions.reduce([shard.tensor for shard in shards], reduction, all_reduce, torch.device("cpu"))
+        return reductions.reduce(shards, reduction, all_reduce, torch.device("cpu"))
 
 
 def compare(function, tensors, ranks, offsets, caller=Caller.HOOK):
