@@ -29,8 +29,8 @@ from arguments import positive
 from benchmark import cluster
 from lightning_yafsdp.cli.fake_comm import InlineStreams
 from lightning_yafsdp.comm import context
-from lightning_yafsdp.engine.engine import Engine, RunSettings
-from lightning_yafsdp.options import Options
+from lightning_yafsdp.engine.engine import Engine
+from lightning_yafsdp.options import Options, RunSettings
 from lightning_yafsdp.plan.mesh import Mesh
 from lightning_yafsdp.timeline.recorder import Recorder
 from llama import Llama, next_token_loss

@@ -34,6 +34,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("data", help="a text or JSON Lines file, or a folder of them")
     add("--output", type=Path, default=Path("outputs/finetune"), help="folder for the checkpoint, logs and export")
     add("--lora-rank", type=positive, help="train LoRA adapters of this rank, instead of all weights")
+    add("--quantize", action="store_true", help="QLoRA: keep the frozen weights in 4 bits, with bitsandbytes")
     add("--learning-rate", type=float, help="if unset, 2e-5, or 2e-4 with LoRA")
     add("--steps", type=positive, default=200, help="the total number of optimizer steps")
     add("--batch-size", type=positive, default=1, help="samples in each rank's batch")
@@ -56,6 +57,10 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error("--options applies only to YaFSDP. Leave it out with --strategy ddp.")
     if args.options.get("checkpoint_format", "file") != "file" and args.lora_rank:
         parser.error("Adapters can only be exported from a single-file checkpoint. Leave checkpoint_format out.")
+    if args.quantize and not args.lora_rank:
+        parser.error("Quantized weights cannot be trained, so --quantize needs --lora-rank.")
+    if args.quantize and not find_spec("bitsandbytes"):
+        parser.error("--quantize needs bitsandbytes: pip install '.[bitsandbytes]'")
     if args.learning_rate is None:
         args.learning_rate = 2e-4 if args.lora_rank else 2e-5
     if Path(args.model).expanduser().exists():
@@ -108,7 +113,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         f"--{key.replace('_', '-')}": getattr(args, key)
         for key in ("lora_rank", "learning_rate", "sequence_length", "validation_share", "seed")
     }
-    module = FineTune(load_model(folder, trainer, args.lora_rank), args.learning_rate, run_settings, memory)
+    run_settings["--quantize"] = args.quantize or None  # An older checkpoint has no such entry.
+    model = load_model(folder, trainer, args.lora_rank, args.quantize)
+    module = FineTune(model, args.learning_rate, run_settings, memory)
     checkpoint = args.output / "checkpoints" / "last.ckpt"
     resume_from = checkpoint if checkpoint.exists() else None
     if resume_from is None:

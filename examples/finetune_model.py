@@ -9,7 +9,9 @@ from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch import Tensor, nn
 from torchmetrics.text import Perplexity
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
+from transformers.integrations import replace_with_bnb_linear
+from transformers.quantizers.base import get_keys_to_not_convert
 
 from lightning_yafsdp import YaFSDPStrategy, load_pretrained
 from llama import next_token_loss
@@ -17,21 +19,33 @@ from memory import PeakMemory
 from recipe import adamw_with_cosine_decay
 
 
-def load_model(folder: Path, trainer: L.Trainer, lora_rank: int | None) -> nn.Module:
+def load_model(folder: Path, trainer: L.Trainer, lora_rank: int | None, quantize: bool = False) -> nn.Module:
     model: Any
+    four_bits = _nf4(torch.float32 if trainer.precision == "32-true" else torch.bfloat16) if quantize else None
     if isinstance(trainer.strategy, YaFSDPStrategy):
         # Nothing is read yet. When the run starts, each rank reads its own ranges of the files.
         with trainer.init_module(empty_init=True):
             model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.float32)
+            if four_bits:  # Each weight is quantized as it is read.
+                replace_with_bnb_linear(model, get_keys_to_not_convert(model), four_bits)
+                model.is_loaded_in_4bit = True  # peft asks for this.
             load_pretrained(model, folder)
     else:
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        more = {"quantization_config": four_bits, "device_map": "cpu"} if four_bits else {}
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **more)
     if lora_rank:
         # The adapters are small, so they are built unsharded. The seed initializes them equally in all strategies.
         torch.manual_seed(torch.initial_seed())
         config = LoraConfig(task_type="CAUSAL_LM", r=lora_rank, lora_alpha=2 * lora_rank, target_modules="all-linear")
         model = get_peft_model(model, config)
     return model.train()
+
+
+def _nf4(dtype: torch.dtype) -> BitsAndBytesConfig:
+    """The format of the QLoRA paper: NF4, with quantized scales."""
+    return BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
 
 
 class FineTune(L.LightningModule):

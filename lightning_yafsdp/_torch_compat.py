@@ -1,6 +1,6 @@
-"""Every private name of torch that the package uses. tests/unit/test_torch_compat.py checks what each is assumed to do.
+"""Every private name of torch and its extensions that the package uses. tests/unit/test_torch_compat.py checks them.
 
-Each name is looked up or declared through `_names`, so that `check` can refuse a release of torch that lacks one.
+Each name of torch is looked up or declared through `_names`, so that `check` can refuse a release that lacks one.
 """
 
 import functools
@@ -427,14 +427,19 @@ def drop_step_hooks(optimizer: Optimizer) -> None:
 def step_without_hooks(optimizer: Optimizer) -> None:
     """Call the class's `step` beneath the wrapper that runs the hooks."""
     step: Any = type(optimizer).step
-    while getattr(step, "hooked", False):
-        step = step.__wrapped__
-    step(optimizer)
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
 
 
 def torchao_moment(optimizer: Any, param: torch.Tensor, signed: bool) -> torch.Tensor:
     """The zeros with which an optimizer of torchao starts a moment. They are quantized if the parameter is large."""
     return optimizer._new_buffer(param, signed)
+
+
+def bitsandbytes_matmul() -> type:
+    """The autograd Function of a 4-bit layer."""
+    from bitsandbytes.autograd._functions import MatMul4Bit
+
+    return MatMul4Bit
 
 
 def steps_like(optimizer: Optimizer, stock: type[Optimizer]) -> bool:

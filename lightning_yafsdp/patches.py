@@ -1,4 +1,4 @@
-"""The table of everything that this package changes in torch, Lightning and torchmetrics, and the way to undo it.
+"""The table of everything that this package changes in torch, Lightning and other libraries, and the way to undo it.
 
 A patch is needed where a library has no hook. Each is applied through `Patches`, which undoes it when it is closed.
 The engine also changes the user's own modules, parameters and optimizers during a run. Those changes are not listed.
@@ -26,7 +26,7 @@ class Undone(Enum):
 class Patch(Enum):
     """Each row has the reason for a patch, the patched name, and the moment at which it is undone.
 
-    The patches of torch and torchmetrics affect the whole process. Those of Lightning affect one Trainer's objects.
+    The patches of Lightning affect one Trainer's objects. All others affect the whole process.
     """
 
     def __init__(self, target: str, undone: Undone) -> None:
@@ -63,6 +63,12 @@ class Patch(Enum):
     SCRIPT_MODULE = "torch.jit._recursive.create_script_module", Undone.WITH_RUN
     # A layer that registers an unsharded parameter under another name must get the sharded one.
     PARAMETER_REGISTRATION = "torch.nn.modules.module.register_module_parameter_registration_hook", Undone.WITH_RUN
+    # The state is sharded already, so this constructor must give the plain optimizer that it would wrap.
+    ZERO_OPTIMIZER = "torch.distributed.optim.ZeroRedundancyOptimizer.__init__", Undone.WITH_RUN
+    # A 4-bit layer must save its weight through the saved-tensor hooks, or the weight would stay gathered.
+    MATMUL_4BIT_FORWARD = "bitsandbytes.autograd._functions.MatMul4Bit.forward", Undone.WITH_RUN
+    # This gets the weight back.
+    MATMUL_4BIT_BACKWARD = "bitsandbytes.autograd._functions.MatMul4Bit.backward", Undone.WITH_RUN
     # SIGTERM also reaches a loader's workers, which must live until the ranks have stopped and saved.
     WORKER_INIT = "torch.utils.data.dataloader._BaseDataLoaderIter._worker_init_fn", Undone.WITH_RUN
     # A sharded tensor has no memory to share, so `param.data = sharded` must assign a full copy.
@@ -107,6 +113,16 @@ class Patch(Enum):
     CLIP_GRADIENTS = "MixedPrecision.clip_gradients", Undone.WITH_RUN
     # The Trainer's own clipping is the last thing before the update, so the two can share a negotiation.
     CLIP_BEFORE_UPDATE = "Precision._clip_gradients", Undone.WITH_RUN
+    # The update of a weight average is the same code on all ranks, so it runs on the local shards.
+    UPDATE_AVERAGE = "AveragedModel.update_parameters", Undone.WITH_RUN
+    # The same holds for this callback, which has no AveragedModel.
+    UPDATE_SWA = "StochasticWeightAveraging.update_parameters", Undone.WITH_RUN
+    # The same holds for its copy back to the model.
+    TRANSFER_SWA = "StochasticWeightAveraging.transfer_weights", Undone.WITH_RUN
+    # Each rank must read only its shards of the average from a checkpoint.
+    LOAD_AVERAGE = "WeightAveraging.on_load_checkpoint", Undone.WITH_RUN
+    # The same holds for this callback.
+    LOAD_SWA = "StochasticWeightAveraging.load_state_dict", Undone.WITH_RUN
 
 
 class Patches(ExitStack):

@@ -32,9 +32,10 @@ from lightning_yafsdp.comm.host_group import HostGroup
 from lightning_yafsdp.comm.negotiation import RequestKind
 from lightning_yafsdp.comm.streams import Wait
 from lightning_yafsdp.deferred_init import Materializer
-from lightning_yafsdp.engine.engine import Engine, RunSettings
+from lightning_yafsdp.engine import four_bit
+from lightning_yafsdp.engine.engine import Engine
 from lightning_yafsdp.engine.user_collectives import AT_A_BARRIER
-from lightning_yafsdp.options import Options
+from lightning_yafsdp.options import Options, RunSettings
 from lightning_yafsdp.patches import Patches
 from lightning_yafsdp.plan.mesh import Mesh
 from lightning_yafsdp.tensor import ShardedTensor
@@ -139,8 +140,10 @@ class Runtime:
         host_group = self.comm.host_group
         materializer = Materializer(module, seed=host_group.broadcast(torch.initial_seed()), host_group=host_group)
         convert(module)
+        four_bit.quantize(module, self.comm.device)
         self.engine = Engine(module, self.options, settings, self.comm)
         materializer.materialize(module, provided=loaded)
+        four_bit.share_offsets(module, host_group)
         module.to(self.comm.device)
         self._sharded_parts = ModuleSnapshot(module)
         if previous is not None:

@@ -19,7 +19,8 @@ from lightning_yafsdp.checkpoint.utils import BLOCK, Keys, leaves, memoryview_of
 
 Read = Callable[[str, int, memoryview], None]  # Fills a buffer from the storage with a key, starting at a byte offset.
 
-_LAZY_KEYS = ("state_dict", "optimizer_states")  # Only tensors under these keys are loaded lazily.
+# Only tensors under these keys are loaded lazily. The last two are those of the callbacks that average weights.
+_LAZY_KEYS = ("state_dict", "optimizer_states", "current_model_state", "average_model_state")
 
 
 class LazyStorage:
@@ -159,7 +160,8 @@ def _find_lazy_tensors(unpickler: MetadataUnpickler) -> dict[Keys, TensorMetadat
     needed = unpickler.ids_passed_to_objects()
     found, storage_keys = {}, {}
     for keys, leaf in leaves(unpickler.tree):
-        is_candidate = keys and keys[0] in _LAZY_KEYS and id(leaf) not in needed
+        own = keys[2:] if keys[:1] == ("callbacks",) else keys
+        is_candidate = own and own[0] in _LAZY_KEYS and id(leaf) not in needed
         if is_candidate and (metadata := tensor_metadata(leaf)) and metadata.shape:
             found[keys], storage_keys[id(leaf)] = metadata, metadata.key
     uses, all_uses = Counter(storage_keys.values()), unpickler.storage_uses

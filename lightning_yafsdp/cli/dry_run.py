@@ -20,23 +20,27 @@ from torch import nn
 from lightning_yafsdp._torch_compat import fake_tensor
 from lightning_yafsdp.cli import hugging_face
 from lightning_yafsdp.cli.fake_comm import FakeCommContext
+from lightning_yafsdp.cli.fine_tuning import count_parameters
 from lightning_yafsdp.cli.models import ModelSpec
 from lightning_yafsdp.comm.errors import is_library
-from lightning_yafsdp.engine.engine import Engine, RunSettings
-from lightning_yafsdp.options import Options
+from lightning_yafsdp.engine.engine import Engine
+from lightning_yafsdp.options import Options, RunSettings
 from lightning_yafsdp.patches import Patch, Patches
 from lightning_yafsdp.plan.budget import MemoryPlan, MemoryProfile
 from lightning_yafsdp.plan.layers import Layer
 from lightning_yafsdp.plan.layout import AUTOCAST_DTYPES, Plan
 from lightning_yafsdp.plan.mesh import Mesh
+from lightning_yafsdp.plan.offload import OffloadOption
 from lightning_yafsdp.timeline.recorder import Recorder
 from lightning_yafsdp.timeline.trace import StepEnd
 
 _WEIGHT_DTYPES = {"bf16-true": torch.bfloat16, "16-true": torch.float16}
 PRECISIONS = ("32-true", *AUTOCAST_DTYPES, *_WEIGHT_DTYPES)
+EIGHT_BIT = "adamw-8bit"
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adamw-fused": partial(torch.optim.AdamW, fused=True),
     "adamw": partial(torch.optim.AdamW, foreach=True),  # This is torch's default on a GPU.
+    EIGHT_BIT: torch.optim.SGD,  # Its kernels make no temporaries, and placement.py adds its state.
     "sgd": torch.optim.SGD,
     "sgd-momentum": partial(torch.optim.SGD, momentum=0.9),
 }
@@ -56,6 +60,10 @@ class DryRunConfig:
     layers: Sequence[str] | None = None
     param_dtype: torch.dtype | None = None
     reduce_dtype: torch.dtype | None = None
+    # These change only where memory is. See placement.py.
+    cpu_offload: OffloadOption = False
+    average: str | None = None  # "gpu" or "cpu"
+    host_memory: int | None = None  # of one node
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +74,8 @@ class DryRunResult:
     layers: Sequence[Layer]
     profile: MemoryProfile
     optimizer_bytes: int  # The size of the optimizer state on one rank.
+    parameters: int  # A quantized weight counts with its full size.
+    layer_sizes: list[int]  # The same count for each stacked layer.
 
 
 def dry_run(model: ModelSpec, config: DryRunConfig) -> DryRunResult:
@@ -76,7 +86,11 @@ def dry_run(model: ModelSpec, config: DryRunConfig) -> DryRunResult:
         # A second step is needed if the first one shows that a weight must be all-gathered in fp32.
         while budget.profile is None:
             train_step(engine, model, optimizer, config)
-        return DryRunResult(engine.state.current_plan(), engine.layers, budget.profile, budget.state_bytes())
+        sizes = (
+            count_parameters(model.module),
+            [count_parameters(each.module) for each in engine.layers if each.stacked],
+        )
+        return DryRunResult(engine.state.current_plan(), engine.layers, budget.profile, budget.state_bytes(), *sizes)
 
 
 def record_steps(model: ModelSpec, config: DryRunConfig, choice: MemoryPlan, recorder: Recorder) -> None:

@@ -32,7 +32,7 @@ def build(path: Path, overrides: dict[str, Any]) -> nn.Module:
             + _did_you_mean(model_type.lower(), list(transformers.CONFIG_MAPPING.keys()))
         )
     if entries.get("quantization_config"):
-        raise ValueError(f"{path} has a quantization_config, and quantized weights cannot be sharded. Remove it.")
+        raise ValueError(f"{path} has a quantization_config. Remove it, and plan quantized weights with --quantize.")
     config_class = transformers.CONFIG_MAPPING[model_type]
     _check_keys(overrides, entries, config_class)
     try:

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_yafsdp.cli import hugging_face
+from lightning_yafsdp.cli.fine_tuning import FineTuning
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +27,7 @@ class ModelSpec:
     loss: Callable[[torch.Tensor], torch.Tensor]  # It takes token ids of the shape [sequences, length].
 
 
-def load(source: str, overrides: dict[str, Any]) -> ModelSpec:
+def load(source: str, overrides: dict[str, Any], changes: FineTuning | None = None) -> ModelSpec:
     """`overrides` are the values of `--set`: entries of the config, or keyword arguments of the factory."""
     origin, _, name = source.rpartition(":")
     if Path(source).expanduser().exists():
@@ -42,7 +43,8 @@ def load(source: str, overrides: dict[str, Any]) -> ModelSpec:
         raise ValueError(f"{source} returned a {type(built).__name__}. It must return a module, or (module, loss).")
     if not any(param.requires_grad for param in module.parameters()):
         raise ValueError(f"The model of {source} has no parameter to train.")
-    return ModelSpec(module.train(), partial(loss, module))
+    module, loss = (changes or FineTuning()).apply(module.train(), loss)
+    return ModelSpec(module, partial(loss, module))
 
 
 def _find_factory(origin: str, name: str) -> Any:

@@ -11,12 +11,16 @@ import torch
 
 from lightning_yafsdp.cli import models
 from lightning_yafsdp.cli.dry_run import OPTIMIZERS, PRECISIONS, DryRunConfig, dry_run, record_steps
+from lightning_yafsdp.cli.fine_tuning import BITS, FineTuning
 from lightning_yafsdp.cli.report import format_report, make_report, prediction_report
 from lightning_yafsdp.plan.budget import MemoryPlan, parse_size
 from lightning_yafsdp.plan.mesh import Mesh
+from lightning_yafsdp.plan.offload import OffloadOption
 from lightning_yafsdp.timeline.hardware import GPUS, Cluster
 from lightning_yafsdp.timeline.recorder import Recorder
 from lightning_yafsdp.timeline.replay import predict
+
+_OFFLOAD: dict[str, OffloadOption] = {"false": False, "optimizer": "optimizer", "true": True, "auto": "auto"}
 
 
 def add_parser(subparsers: Any) -> None:
@@ -40,6 +44,12 @@ def add_parser(subparsers: Any) -> None:
         help="what one node can send to the others, such as 100GB/s or 800Gb/s (default: that of the GPU's DGX)",
     )
     add("--optimizer", choices=OPTIMIZERS, default="adamw-fused", help="the optimizer (default: %(default)s)")
+    add("--cpu-offload", type=str.lower, choices=_OFFLOAD, help="the strategy's cpu_offload")
+    add("--host-memory", help="the memory of one node, such as 2TiB, to check what is offloaded against")
+    add("--lora-rank", type=_positive, help="freeze the model, and train LoRA adapters on its linear layers")
+    add("--quantize", choices=BITS, help="store frozen linear layers, except the head, in this format")
+    add("--reference-model", action="store_true", help="also run a frozen copy of the model in each step")
+    add("--average", choices=("gpu", "cpu"), help="keep an average of the weights there, as WeightAveraging does")
     add("--layers", action="append", metavar="NAME", help="an entry of the strategy's layers option (repeatable)")
     add(
         "--set",
@@ -55,9 +65,9 @@ def add_parser(subparsers: Any) -> None:
 
 def run(args: argparse.Namespace) -> None:
     try:
-        budget, config = _parse_budget(args.memory), _make_config(args)
+        budget, config = _parse_memory(args.memory, "--memory"), _make_config(args)
         with contextlib.redirect_stdout(sys.stderr):  # What the model prints must stay out of the report.
-            report = make_report(dry_run(models.load(args.model, dict(args.set)), config), config, budget)
+            report = make_report(dry_run(_load(args), config), config, budget)
             if args.gpu and report["fits"]:
                 choice = MemoryPlan(recomputed=report["recomputed_layers"], kept=report["kept_units"])
                 report["prediction"] = _predict(args, config, choice)
@@ -66,9 +76,14 @@ def run(args: argparse.Namespace) -> None:
     print(json.dumps(report, indent=2) if args.json else format_report(report))
 
 
+def _load(args: argparse.Namespace) -> models.ModelSpec:
+    changes = FineTuning(lora_rank=args.lora_rank, quantize=args.quantize, reference=args.reference_model)
+    return models.load(args.model, dict(args.set), changes)
+
+
 def _predict(args: argparse.Namespace, config: DryRunConfig, choice: MemoryPlan) -> dict[str, Any]:
     gpu, recorder = GPUS[args.gpu], Recorder()
-    record_steps(models.load(args.model, dict(args.set)), config, choice, recorder)
+    record_steps(_load(args), config, choice, recorder)
     cluster = Cluster(gpu=gpu, network=args.network or gpu.network, node_size=args.gpus_per_node)
     return prediction_report(predict(recorder.trace, cluster), args.gpu, cluster, args.tokens)
 
@@ -76,6 +91,8 @@ def _predict(args: argparse.Namespace, config: DryRunConfig, choice: MemoryPlan)
 def _make_config(args: argparse.Namespace) -> DryRunConfig:
     if args.network and not args.gpu:
         raise ValueError(f"--network is for the predicted step time, which also needs --gpu: {', '.join(GPUS)}.")
+    if (offload := _OFFLOAD[args.cpu_offload or "false"]) and args.gpu:
+        raise ValueError("The predicted step time does not cover the copies of --cpu-offload. Leave --gpu out.")
     length = args.sequence_length or args.tokens
     if args.tokens % length:
         raise ValueError(f"--tokens {args.tokens} is not a multiple of --sequence-length {length}.")
@@ -88,13 +105,16 @@ def _make_config(args: argparse.Namespace) -> DryRunConfig:
         layers=args.layers,
         param_dtype=args.param_dtype and getattr(torch, args.param_dtype),
         reduce_dtype=args.reduce_dtype and getattr(torch, args.reduce_dtype),
+        cpu_offload=offload,
+        average=args.average,
+        host_memory=args.host_memory and _parse_memory(args.host_memory, "--host-memory"),
     )
 
 
-def _parse_budget(text: str) -> int:
-    size = parse_size(text, "--memory")
+def _parse_memory(text: str, flag: str) -> int:
+    size = parse_size(text, flag)
     if size < 1024:
-        raise ValueError(f"--memory {text} means {size} bytes. Add a unit, as in 80GiB.")
+        raise ValueError(f"{flag} {text} means {size} bytes. Add a unit, as in 80GiB.")
     return size
 
 

@@ -3,8 +3,9 @@
 from typing import Any
 
 from lightning_yafsdp.cli.dry_run import DryRunConfig, DryRunResult
+from lightning_yafsdp.cli.placement import Placement, place, state_bytes
 from lightning_yafsdp.plan import costs, summary
-from lightning_yafsdp.plan.budget import HEADROOM, MemoryPlan, choose, format_size, least_budget
+from lightning_yafsdp.plan.budget import HEADROOM, MemoryPlan, format_size
 from lightning_yafsdp.plan.mesh import Mesh
 from lightning_yafsdp.timeline.hardware import Cluster
 from lightning_yafsdp.timeline.replay import Prediction
@@ -12,13 +13,11 @@ from lightning_yafsdp.timeline.replay import Prediction
 
 def make_report(result: DryRunResult, config: DryRunConfig, budget: int) -> dict[str, Any]:
     """Sizes are bytes per rank. If the model does not fit, they are those of the memory plan with the lowest peak."""
-    plan, profile = result.plan, result.profile
-    layers = len(profile.passes) - 1
-    fits = profile.peak(layers, 0) * HEADROOM <= budget
-    choice = choose(profile, budget) if fits else MemoryPlan(recomputed=layers, kept=0)
-    ddp = _ddp_costs(result, config.mesh.world_size)
+    plan, placed = result.plan, place(result, config, budget)
+    layers, fits, choice = len(result.profile.passes) - 1, placed.fits, placed.choice
+    ddp = _ddp_costs(result, config)
     return {
-        "parameters": sum(slot.span.numel for flat in plan.flats() for slot in flat.slots),
+        "parameters": result.parameters,
         "layers": layers,
         "units": len(plan.units) - 1,
         "ranks": config.mesh.world_size,
@@ -26,12 +25,14 @@ def make_report(result: DryRunResult, config: DryRunConfig, budget: int) -> dict
         "precision": config.precision,
         "memory": budget,
         "fits": fits,
-        "least_memory": least_budget(profile.peak(layers, 0)),
+        "least_memory": placed.least_memory,
+        "host_memory": config.host_memory,
+        "least_host_memory": placed.least_host_memory,
         "recomputed_layers": choice.recomputed,
         "kept_units": choice.kept,
         "options": _strategy_options(config, choice, len(plan.units) - 1, budget) if fits else None,
         "advice": summary.advice(plan, 0),
-        "yafsdp": _yafsdp_costs(result, choice, config.mesh),
+        "yafsdp": _yafsdp_costs(result, placed, config.mesh),
         "ddp": ddp | {"fits": ddp["peak"] * HEADROOM <= budget},
         "prediction": None,
     }
@@ -48,37 +49,38 @@ def prediction_report(prediction: Prediction, gpu: str, cluster: Cluster, tokens
     }
 
 
-def _yafsdp_costs(result: DryRunResult, choice: MemoryPlan, mesh: Mesh) -> dict[str, int]:
-    plan, profile = result.plan, result.profile
-    memory, peak = costs.memory(plan, choice.kept), profile.peak(choice.recomputed, choice.kept)
+def _yafsdp_costs(result: DryRunResult, placed: Placement, mesh: Mesh) -> dict[str, int]:
+    plan, profile, choice = result.plan, placed.profile, placed.choice
+    peak = profile.peak(choice.recomputed, choice.kept)
     activations = max(profile.passes[choice.recomputed], profile.update)
-    return {
-        "weights": memory.weights,
-        "gradients": memory.gradients,
-        "optimizer_state": result.optimizer_bytes,
+    return placed.on_device | {
         # The remainder is the all-gather buffers, the reduce-scatter buffers and the module's own buffers.
-        "buffers": peak - memory.weights - memory.gradients - result.optimizer_bytes - activations,
+        "buffers": peak - sum(placed.on_device.values()) - activations,
         "activations": activations,
         "peak": peak,
+        "host": placed.on_host,
         "traffic": costs.traffic(plan, choice.kept, replicas=mesh.replicas).total,
     }
 
 
-def _ddp_costs(result: DryRunResult, ranks: int) -> dict[str, int]:
+def _ddp_costs(result: DryRunResult, config: DryRunConfig) -> dict[str, int]:
     """Estimate DDP's costs with `gradient_as_bucket_view=True`, no activation checkpointing and a ring all-reduce."""
-    plan, profile = result.plan, result.profile
+    plan, profile, ranks = result.plan, result.profile, config.mesh.world_size
     sizes = {flat: sum(slot.span.numel for slot in flat.slots) for flat in plan.flats()}
     gradients = sum(size * flat.dtype.itemsize for flat, size in sizes.items() if flat.trainable)
     # Autocast saves its low-precision copies of the weights for backward.
     copies = sum(size * flat.gather_dtype.itemsize for flat, size in sizes.items() if flat.gather_dtype != flat.dtype)
+    weights = sum(size * flat.dtype.itemsize for flat, size in sizes.items())
     memory = {
-        "weights": sum(size * flat.dtype.itemsize for flat, size in sizes.items()),
+        "weights": weights,
         "gradients": gradients,
-        "optimizer_state": result.optimizer_bytes * plan.shard_size,
+        "optimizer_state": sum(state_bytes(result, config)) * plan.shard_size,
+        "average": weights * (config.average == "gpu"),
         "buffers": 0,
         "activations": max(profile.passes[0] + copies, profile.update * plan.shard_size),
     }
-    return memory | {"peak": sum(memory.values()), "traffic": 2 * (ranks - 1) * gradients // ranks}
+    host, traffic = weights * (config.average == "cpu"), 2 * (ranks - 1) * gradients // ranks
+    return memory | {"peak": sum(memory.values()), "host": host, "traffic": traffic}
 
 
 def _strategy_options(config: DryRunConfig, choice: MemoryPlan, units: int, budget: int) -> dict[str, Any]:
@@ -88,7 +90,10 @@ def _strategy_options(config: DryRunConfig, choice: MemoryPlan, units: int, budg
     options |= {name: str(dtype).removeprefix("torch.") for name, dtype in dtypes.items() if dtype}
     if config.mesh.replicas > 1:
         options["shard_size"] = config.mesh.shard_size
-    if 0 < choice.kept < units:  # Only `memory_budget` can reshard some units after forward and not others.
+    if config.cpu_offload:
+        options["cpu_offload"] = config.cpu_offload
+    # Only `memory_budget` can reshard some units after forward and not others.
+    if 0 < choice.kept < units or config.cpu_offload == "auto":
         return options | {"memory_budget": _format_exact_size(budget)}
     if choice.recomputed:
         options["activation_checkpointing"] = choice.recomputed
@@ -108,8 +113,9 @@ def format_report(report: dict[str, Any]) -> str:
     sequences, length = report["batch_shape"]
     rows = [("per rank", "YaFSDP", "DDP")]
     for key, size in report["yafsdp"].items():
-        label = "sent per step" if key == "traffic" else key.replace("_", " ")
-        rows.append((label, format_size(size), format_size(report["ddp"][key])))
+        label = {"traffic": "sent per step", "host": "in host memory"}.get(key, key.replace("_", " "))
+        if size or key not in ("average", "host"):
+            rows.append((label, format_size(size), format_size(report["ddp"][key])))
     rows.append(("fits", "yes" if report["fits"] else "no", "yes" if report["ddp"]["fits"] else "no"))
     paragraphs = [
         f"{report['parameters']:,} parameters, {report['layers']} layers, {report['precision']}\n"
@@ -130,8 +136,11 @@ def format_report(report: dict[str, Any]) -> str:
 
 def _recommendation(report: dict[str, Any]) -> str:
     minimum = f"With every layer recomputed it needs {format_size(report['least_memory'])} per rank."
+    if report["least_host_memory"]:
+        minimum += f"\nA node needs {format_size(report['least_host_memory'])} of host memory."
     if not report["fits"]:
-        return f"It does not fit. {minimum}\nTry more ranks, a larger shard size, fewer tokens or bf16-true."
+        ways = "more ranks, a larger shard size, fewer tokens, bf16-true, adamw-8bit or --cpu-offload auto"
+        return f"It does not fit. {minimum}\nTry {ways}."
     arguments = ", ".join(f"{name}={value!r}" for name, value in report["options"].items()).replace("'", '"')
     return (
         f"It fits, with {report['recomputed_layers']} of {report['layers']} layers recomputed and "

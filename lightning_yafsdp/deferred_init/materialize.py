@@ -14,6 +14,7 @@ from lightning_yafsdp.deferred_init.graph import InitGraph
 from lightning_yafsdp.deferred_init.meta import count_writes, run_initializers
 from lightning_yafsdp.deferred_init.module_tensors import format_names, group_ties, named_tensors
 from lightning_yafsdp.deferred_init.tensor import DeferredTensor, replace_in_place
+from lightning_yafsdp.engine import four_bit
 from lightning_yafsdp.tensor import ShardedTensor
 
 T = TypeVar("T")
@@ -54,7 +55,15 @@ class Materializer:
         """Give every tensor that was on meta its value, or only memory if a checkpoint is about to provide it."""
         if not self._names:
             return
-        keys = set(provided)
+        # Loading a 4-bit weight restores its codes, but not its scales.
+        tensors = named_tensors(module)
+        four_bits = [name for name in self._names if _is_sharded_four_bit(tensors.get(name))]
+        if without_values := [name for name in four_bits if name not in self._graphs]:
+            raise ValueError(
+                f"These 4-bit weights were built on the meta device: {format_names(without_values)}. Give them values "
+                "with lightning_yafsdp.load_pretrained, and each is quantized as it is read."
+            )
+        keys = set(provided).difference(four_bits)
         wanted = [name for name, names in self._names.items() if keys.isdisjoint(names)]
         graphs = {name: self._graphs[name] for name in wanted if name in self._graphs}
         write_counts = {name: self._write_counts[name] for name in wanted if name in self._write_counts}
@@ -136,9 +145,17 @@ def _ranks_differ_error(own: set[str], host_group: HostGroup) -> ValueError:
     )
 
 
+def _is_sharded_four_bit(tensor: torch.Tensor | None) -> bool:
+    return isinstance(tensor, ShardedTensor) and four_bit.is_four_bit(tensor)
+
+
 @torch.no_grad()
 def _write(tensor: torch.Tensor, source: InitGraph | torch.Tensor) -> bool:
     """Write the elements that this rank holds, and return whether all of them are initialized."""
+    if _is_sharded_four_bit(tensor):
+        assert isinstance(source, InitGraph)
+        four_bit.write(tensor, source.replay)
+        return True
     target, held = tensor, range(tensor.numel())
     if isinstance(tensor, ShardedTensor):
         target, held = tensor.local_shard.tensor, tensor.local_shard.held

@@ -33,8 +33,9 @@ from lightning_yafsdp import _torch_compat as compat
 from lightning_yafsdp.comm.context import CommContext
 from lightning_yafsdp.comm.negotiation import RequestKind
 from lightning_yafsdp.comm.streams import Wait
-from lightning_yafsdp.engine import module_buffers, validation
+from lightning_yafsdp.engine import four_bit, module_buffers, quantized, validation
 from lightning_yafsdp.engine.activation_checkpoint import ALWAYS_RECOMPUTE, RecomputePolicy
+from lightning_yafsdp.engine.averages import Averages
 from lightning_yafsdp.engine.backward import BackwardHooks
 from lightning_yafsdp.engine.claims import CHECK_PERIOD, CHECKED_STEPS, UnshardedParams
 from lightning_yafsdp.engine.differences import RUNNING_STATISTIC
@@ -55,7 +56,7 @@ from lightning_yafsdp.engine.user_collectives import UserCollectives
 from lightning_yafsdp.engine.weight_buffers import WeightBuffers
 from lightning_yafsdp.options import Options, RunSettings
 from lightning_yafsdp.plan.layers import find_layers
-from lightning_yafsdp.plan.layout import DTypes, make_plan
+from lightning_yafsdp.plan.layout import DTypes, make_plan, named_parts
 from lightning_yafsdp.tensor import ShardedTensor
 from lightning_yafsdp.tensor.after_run import AfterRunCommunicator
 from lightning_yafsdp.tensor.local_shard import Caller, ShardContext
@@ -75,8 +76,9 @@ class Engine:
         self.num_recomputed = validation.count_recomputed(options.activation_checkpointing, len(stack))
         dtypes = DTypes(autocast=settings.autocast_dtype, param=options.param_dtype, reduce=options.reduce_dtype)
         reshards, all_to_all = options.zero_stage == 3, comm.collectives.uses_all_to_all
+        self._quantized = parts = quantized.find_parts(module)
         self.plan = make_plan(
-            module, self.layers, comm.mesh.shard_size, dtypes, reshards=reshards, all_to_all=all_to_all
+            module, self.layers, comm.mesh.shard_size, dtypes, reshards=reshards, all_to_all=all_to_all, parts=parts
         )
         self.num_kept = len(self.plan.units) - 1 if options.zero_stage == 2 else 0  # not resharded after forward
 
@@ -87,20 +89,23 @@ class Engine:
                 options = replace(options, memory_budget=options.memory_budget or "auto")
 
         self._after_run = AfterRunCommunicator(comm.device, comm.timeout.total_seconds())
-        self.was_built_in_full = all(map(_was_built_in_full, module.parameters()))
+        tensors = {k: t for name, p in module.named_parameters() for k, t in named_parts(name, p, parts).items()}
+        self.was_built_in_full = all(map(_was_built_in_full, tensors.values()))
         context = ShardContext(comm.shard_rank, comm.mesh.shard_size, self._after_run, self.was_built_in_full)
         compat.hide_from_compiler()
         patch_torch_for(context)
         context.place_state, offloaded = (offload.place_state, offload.flats_with_weights) if offload else (None, 0)
-        tensors = dict(module.named_parameters())
         self.state = state = shard_module(tensors, self.plan, context, comm, offloaded=offloaded)
+        quantized.install(parts, only_for_sharded=False)
         for name in state.by_name:
             if name.endswith(("running_mean", "running_var")):
                 state.differences.warn_once(RUNNING_STATISTIC, name)
 
         # Each part is given only parts that were built before it.
         warnings = SlowPathWarnings(enabled=comm.rank == 0)
-        self.grads = GradBuffers(state, comm, training=settings.training, offloads=bool(offload and offload.may_hold_weights))
+        self.grads = GradBuffers(
+            state, comm, training=settings.training, offloads=bool(offload and offload.may_hold_weights)
+        )
         kept = 0 if options.memory_budget else self.num_kept
         self.weights = WeightBuffers(state, self.grads, comm, warnings, kept=kept)
         self.scheduler = scheduler = Scheduler(state, self.weights, self.grads, comm)
@@ -127,8 +132,8 @@ class Engine:
         reshards = options.zero_stage == 3 and len(stack) > 2 and comm.mesh.shard_size > 1
         self._no_grad = NoGradPasses(self.budget, warnings, reshards=reshards)
         policies = {layer.name: self._recompute_policy(position) for position, layer in enumerate(stack)}
-        parts = state, self.weights, scheduler, self.backward, self._precision, self._no_grad, comm
-        self._layer_runners = [LayerRunner(layer, *parts, recompute=policies.get(layer.name)) for layer in self.layers]
+        shared = state, self.weights, scheduler, self.backward, self._precision, self._no_grad, comm, parts
+        self._layer_runners = [LayerRunner(layer, *shared, recompute=policies.get(layer.name)) for layer in self.layers]
         self._module_buffers = module_buffers.track(module, comm)
         self._unsharded_params = UnshardedParams(module)
         self._batches = 0
@@ -136,7 +141,10 @@ class Engine:
         context.communicator = RunCommunicator(
             state, self.weights, scheduler, self.backward, self.user_collectives, comm, warnings
         )
-        self._patches = patch_torch_for_run(self.backward, self.user_collectives, state.running_layers)
+        self.averages = Averages(state, scheduler, comm)
+        self.patches = patch_torch_for_run(self.backward, self.user_collectives, state.running_layers)
+        if any(map(four_bit.is_four_bit, parts)):
+            four_bit.save_weights_for_backward(self.patches)
 
     @contextmanager
     def step_method(self, batch: Any, *, training: bool, broadcast_buffers: bool) -> Iterator[None]:
@@ -208,7 +216,7 @@ class Engine:
 
     def close(self, *, unshard: bool) -> None:
         """Remove all hooks and free the buffers. Only `unshard`, which restores full parameters, needs other ranks."""
-        self._patches.close()
+        self.patches.close()
         if self.budget is not None:
             self.budget.close()
         self.optimizer_hooks.close()
@@ -229,7 +237,9 @@ class Engine:
         if unshard:
             with torch.inference_mode(False):
                 module_buffers.unshard(self._module)
+                self.averages.unshard()
                 unshard_module(self._module, self.state, self.comm)
+                quantized.install(self._quantized, only_for_sharded=True)
         for module in self._module.modules():
             if isinstance(module, nn.RNNBase):
                 compat.refresh_flat_weights(module)
@@ -274,4 +284,6 @@ class Engine:
 
 
 def _was_built_in_full(param: torch.Tensor) -> bool:
-    return param.local_shard.context.was_built_in_full if isinstance(param, ShardedTensor) else not param.is_meta
+    if isinstance(param, ShardedTensor):
+        return param.local_shard.context.was_built_in_full
+    return not param.is_meta and (isinstance(param, nn.Parameter) or type(param) is torch.Tensor)  # or else deferred

@@ -28,12 +28,13 @@ from lightning_yafsdp.engine.backward import BackwardHooks, PostBackwardFunction
 from lightning_yafsdp.engine.differences import CHANGED_BEFORE_BACKWARD, Differences
 from lightning_yafsdp.engine.generation import NoGradPasses
 from lightning_yafsdp.engine.mixed_precision import LowPrecisionGathers, cast_inputs
+from lightning_yafsdp.engine.quantized import QuantizedWeights
 from lightning_yafsdp.engine.scheduler import Phase, Scheduler
 from lightning_yafsdp.engine.state import ParamState, ShardedModelState
 from lightning_yafsdp.engine.unsharded_param import UnshardedParam
 from lightning_yafsdp.engine.weight_buffers import ParamView, WeightBuffers
 from lightning_yafsdp.plan.layers import Layer
-from lightning_yafsdp.plan.layout import AUTOCAST_MODULES, runs_stock_forward
+from lightning_yafsdp.plan.layout import AUTOCAST_MODULES, Parts, runs_stock_forward
 
 # For each parameter, the places where modules hold it: a module's table of parameters, and the key in it.
 Registrations = dict[ParamState, list[tuple[dict[str, Any], str]]]
@@ -52,6 +53,7 @@ class LayerRunner:
         precision: LowPrecisionGathers | None,
         no_grad: NoGradPasses,
         comm: CommContext,
+        parts: Parts,
         *,
         recompute: RecomputePolicy | None,
     ) -> None:
@@ -66,11 +68,13 @@ class LayerRunner:
         for module in self._modules:
             table = compat.parameter_table(module)
             for key, tensor in table.items():
-                if param := state.by_tensor.get(tensor):
+                if tensor not in parts and (param := state.by_tensor.get(tensor)):
                     self._registrations.setdefault(param, []).append((table, key))
                     is_weight = key == "weight" and isinstance(module, (*AUTOCAST_MODULES, nn.Embedding))
                     if is_weight and (param.flat.is_autocast_only or direct_grad.pays_off(param)):
                         self._overridable.append((module, param))
+        self._quantized = QuantizedWeights(self._modules, parts)
+        self._registrations |= {state.by_name[key]: [(self._quantized.table, key)] for key in self._quantized.table}
         linears = (param for module, param in self._overridable if isinstance(module, nn.Linear))
         self._direct = set(filter(direct_grad.pays_off, linears))
         self._indirect = list(dict.fromkeys(param for _, param in self._overridable if param not in self._direct))
@@ -135,11 +139,13 @@ class LayerRunner:
         else:  # A weight that is gathered in low precision stays unbound. Only an overridden `forward` gets it.
             binding.bind([param for param in binding.params if not param.flat.is_autocast_only], UnshardedParam)
             self._override_forwards(binding)
+        quantized = self._quantized.bound(binding.views, hooks=part is None) if self._quantized.table else nullcontext()
         if part is not None:  # Its first run saved through the checkpoint's hooks, and so must this one.
-            return part(*args, **kwargs)
+            with quantized:
+                return part(*args, **kwargs)
         observe = None if self._recompute is None else self._recompute.observer()
         saved = SavedTensorHooks(binding.views, self._unshard_param, observe, self._differences)
-        with probe or nullcontext(), torch.autograd.graph.saved_tensors_hooks(saved, saved.unpack):
+        with probe or nullcontext(), torch.autograd.graph.saved_tensors_hooks(saved, saved.unpack), quantized:
             call = self.wrapper.compiled or self.wrapper.eager
             return compat.call_under(None if probe else compiler, call, args, kwargs)
 

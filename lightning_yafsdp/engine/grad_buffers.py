@@ -272,7 +272,7 @@ class GradBuffers:
     def _copy_out(self, flat: FlatParam, total: torch.Tensor) -> None:
         shard, streams = self.shards[flat], self._comm.streams
         streams.wait_before("copy-out", shard.last_job, Wait.SUMMED)
-        work = partial(shard.memory.copy_, total, non_blocking=True)
+        work: Callable[[], Any] = partial(shard.memory.copy_, total, non_blocking=True)
         shard.last_job = streams.submit("copy-out", flat.unit.name, work, reason=Wait.GRADIENT_WRITTEN)
 
     def _prepare_for_write(self, buffer: _Buffer, flat: FlatParam) -> None:

@@ -213,7 +213,9 @@ class MemoryBudget:
         tokens, state_bytes = figures[: self._layers], figures[self._layers :]
         choices = OffloadChoice(
             host_bytes=host_bytes(self._first_plan, state_bytes)[: self._offload.highest_level + 1],
-            recompute_flops=[2 * self._batches * size * count for size, count in zip(self._layer_sizes, tokens, strict=True)],
+            recompute_flops=[
+                2 * self._batches * size * count for size, count in zip(self._layer_sizes, tokens, strict=True)
+            ],
         )
         choice = choices.choose(measured, self._budget, **self._fixed_choices())
         self._host_bytes = choices.host_bytes[choice.level or 0]

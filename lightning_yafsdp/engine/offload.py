@@ -33,9 +33,6 @@ from lightning_yafsdp.tensor import ShardedTensor
 from lightning_yafsdp.tensor.local_shard import LocalShard
 from lightning_yafsdp.tensor.subclasses import inner_tensors, is_wrapper
 
-# The share of a node's memory that may be pinned. The rest is for Python, the libraries, the data and checkpoints.
-HOST_SHARE = 0.85
-
 
 class Offload:
     """Decides where each shard of a run is kept, and moves it there. plan/offload.py defines the levels."""
@@ -47,7 +44,7 @@ class Offload:
         self._flats = len(flats)
         self._flat_of = {slot.name: index for index, flat in enumerate(flats) for slot in flat.slots}
         self._node_size = comm.mesh.node_size or comm.mesh.world_size
-        self._limit = comm.host_group.all_reduce(int(HOST_SHARE * host_memory.node_memory() / self._node_size), min)
+        self._limit = comm.host_group.all_reduce(sizes.host_limit(host_memory.node_memory(), self._node_size), min)
         self.level = sizes.level_of(option, plan)
         if option == "auto":  # The first step is measured with as little on the device as the host allows.
             adam = [2 * flat.chunk * flat.dtype.itemsize * (flat.trainable and training) for flat in flats]

@@ -1,5 +1,6 @@
 """The patches of torch that the engine needs during a run. The table in lightning_yafsdp/patches.py has the reasons."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,6 +22,9 @@ from lightning_yafsdp.tensor import ShardedTensor
 def patch_torch_for_run(
     backward: BackwardHooks, user_collectives: UserCollectives, running_layers: list[LayerRunner]
 ) -> Patches:
+    with warnings.catch_warnings(action="ignore"):  # This module of torch uses deprecated ones.
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
     disable = torch.autograd.graph.disable_saved_tensors_hooks
 
     @contextmanager
@@ -51,6 +55,7 @@ def patch_torch_for_run(
         user_collectives.intercept(patches)
         if compat.script_compiler is not None:
             patches.wrap(Patch.SCRIPT_MODULE, compat.script_compiler, _script_unless_sharded)
+        patches.replace(Patch.ZERO_OPTIMIZER, ZeroRedundancyOptimizer, _become_plain_optimizer)
         handle = nn.modules.module.register_module_parameter_registration_hook(_register_sharded_param)
         patches.add(Patch.PARAMETER_REGISTRATION, undo=handle.remove)
         return patches.pop_all()
@@ -76,6 +81,23 @@ def _keep_attributes_of_saved_tensors(patches: Patches) -> None:
 
     patches.replace(Patch.SAVE_FOR_BACKWARD, context, save_for_backward)
     patches.replace(Patch.SAVED_TENSORS, context, property(saved_tensors))
+
+
+def _become_plain_optimizer(
+    self: Any,
+    params: Any,
+    optimizer_class: type[torch.optim.Optimizer],
+    process_group: Any = None,
+    parameters_as_bucket_view: bool = False,
+    overlap_with_ddp: bool = False,
+    **defaults: Any,
+) -> None:
+    plain = optimizer_class(params, **defaults)
+    self.__class__, self.__dict__ = type(plain), vars(plain) | {"consolidate_state_dict": already_sharded}
+
+
+def already_sharded(to: int = 0) -> None:
+    """Stands for a ZeroRedundancyOptimizer's `consolidate_state_dict`. Any rank can read the sharded state."""
 
 
 def _script_unless_sharded(create: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:

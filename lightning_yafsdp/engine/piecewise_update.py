@@ -24,6 +24,7 @@ from lightning_yafsdp.engine.weight_buffers import on_own_storage
 from lightning_yafsdp.plan.layout import BLOCK
 from lightning_yafsdp.tensor import ShardedTensor
 from lightning_yafsdp.tensor.local_shard import LocalShard
+from lightning_yafsdp.tensor.subclasses import is_wrapper
 
 _ALIGNMENT = 64  # bytes, of each tensor in a staging buffer
 _MOST_TENSORS = 16  # of one piece: weights, gradients and state
@@ -116,12 +117,12 @@ class PiecewiseUpdate:
         self._created: dict[str, ShardedTensor] = {}  # the first state of the parameter whose pieces are being updated
 
     def begin(self) -> None:
-        rounds, copy_outs = self._rounds(), []
+        rounds, copy_out = self._rounds(), None
         current = self._copy_in(next(rounds, None), after=None)
         while current is not None:
             # The next round's buffer is the one that the last round used.
-            following = self._copy_in(next(rounds, None), after=copy_outs[-1] if copy_outs else None)
-            copy_outs.append(self._update(current))
+            following = self._copy_in(next(rounds, None), after=copy_out)
+            copy_out = self._update(current)
             current = following
         self._comm.join(Wait.COPIED_OUT)
         for group in self._optimizer.param_groups:
@@ -211,7 +212,8 @@ class PiecewiseUpdate:
         for key, value in self._optimizer.state[param].items():
             if type(value) is torch.Tensor and not value.ndim and not piece.is_last:
                 value = value.clone()  # Each piece counts the step, and the last one's count is kept.
-            piece.state[key] = map_state(value, view, shape=[len(elements)]) if elements else _empty_like(value, view)
+            # A quantized moment cannot be empty. Its optimizer is not run on an empty piece.
+            piece.state[key] = value if is_wrapper(value) and not elements else map_state(value, view, [len(elements)])
         piece.given = dict(piece.state)
         round_.pieces.append(piece)
 
@@ -243,13 +245,8 @@ class PiecewiseUpdate:
 
 
 def _share_of(tensor: ShardedTensor, param: ShardedTensor) -> float:
-    """The elements of a state tensor for each element of its parameter. That is less than 1 for the scales of blocks."""
+    """The elements of a state tensor for each element of its parameter. It is less than 1 for the scales of blocks."""
     return tensor.local_shard.span.chunk / param.local_shard.span.chunk if tensor.shape != param.shape else 1
-
-
-def _empty_like(value: Any, view: Any) -> Any:
-    """A quantized tensor cannot be empty. Its optimizer is not run on an empty piece."""
-    return view(value) if isinstance(value, ShardedTensor) else value
 
 
 def _copy_all(copies: list[tuple[torch.Tensor, torch.Tensor]]) -> None:

@@ -17,11 +17,11 @@ from lightning_yafsdp.tensor.subclasses import inner_tensors, is_wrapper
 
 
 class Address(NamedTuple):
-    """Identifies a parameter, its gradient, or an entry of its optimizer state, in the same way on all ranks."""
+    """Identifies a parameter, its gradient, its average or an entry of its state, in the same way on all ranks."""
 
     param: int
-    role: Literal["param", "grad", "state"]
-    optimizer: int = 0
+    role: Literal["param", "grad", "state", "average"]
+    owner: int = 0  # the index of the optimizer, or of the averaged model
     key: Any = None
     leaf: int = 0  # The entry may be a list of tensors.
 
@@ -98,13 +98,16 @@ class RemoteOps:
                 for leaf, tensor in enumerate(_leaves(value)):
                     if isinstance(tensor, ShardedTensor) and tensor.local_shard is shard:
                         return Address(param.index, "state", index, key, leaf)
+        for index, average in enumerate(self._state.averages):
+            if getattr(average.get(param), "local_shard", None) is shard:
+                return Address(param.index, "average", index)
         return None
 
     def describe(self, address: Address) -> str:
         name = self._state.params[address.param].name
         if address.role == "state":
             return f"the optimizer's {address.key} of {name}"
-        return f"{name}.grad" if address.role == "grad" else name
+        return {"param": name, "grad": f"{name}.grad", "average": f"the average of {name}"}[address.role]
 
     def _find(self, address: Address) -> LocalShard:
         """Return this rank's local shard of the tensor."""
@@ -114,8 +117,10 @@ class RemoteOps:
             tensor = param.sharded.grad
             if tensor is None and param.flat in self._grads.shards:  # This rank is ahead, and has cleared it.
                 return param.sharded.local_shard.like(self._grads.shards[param.flat].local(param), self._comm.device)
+        elif address.role == "average":
+            tensor = self._state.averages[address.owner][param]
         elif address.role == "state":
-            entry = self._state.optimizers[address.optimizer].state.get(param.sharded, {}).get(address.key)
+            entry = self._state.optimizers[address.owner].state.get(param.sharded, {}).get(address.key)
             tensor = dict(enumerate(_leaves(entry))).get(address.leaf)
         if not isinstance(tensor, ShardedTensor):
             raise RuntimeError(f"Another rank reads {self.describe(address)}, which rank {self._comm.rank} lacks.")

@@ -112,6 +112,7 @@ class ShardedModelState:
         self.by_name = {param.name: param for param in self.params}
         self.by_tensor: dict[torch.Tensor, ParamState] = {param.sharded: param for param in self.params}
         self.optimizers: list[Optimizer] = []
+        self.averages: list[dict[ParamState, ShardedTensor]] = []  # See averages.py.
         self.progress = progress = Progress()
         self.needs_full_precision: set[FlatParam] = set()  # See Note [Low-precision all-gathers].
         self.claims, self.differences = Claims(lambda: progress.optimizer_steps), Differences()
@@ -134,6 +135,7 @@ class ShardedModelState:
     def release(self) -> None:
         """Drop the shards at the end of the run. A parameter that stays sharded keeps its memory alive by itself."""
         self.optimizers.clear()
+        self.averages.clear()
         for flat in self.flats:
             flat.shard = flat.shard.new_empty(0)
 
@@ -229,12 +231,15 @@ def _shard_param(
     is_sharded = isinstance(tensor, ShardedTensor)
     original_class: Any = getattr(tensor, "original_class", nn.Parameter) if is_sharded else type(tensor)
     strides = torch.empty_like(tensor, device="meta").stride() if type(tensor) is original_class else None
+    attributes = user_attributes(tensor)
+    if not isinstance(tensor, nn.Parameter):  # It is a part of a quantized weight.
+        original_class, attributes = nn.Parameter, {}
     local = flat.shard[slot.span.in_chunk(context.shard_rank)]
     shard = LocalShard(local, slot.span, context, slot.name, is_parameter=True)
     if flat.is_offloaded:
         shard.move_to(local, device)
     sharded = _sharded_class(original_class)(shard, slot.shape).requires_grad_(tensor.requires_grad)
-    swap_contents(tensor, sharded, user_attributes(tensor) | {"local_shard": shard, IS_PARAMETER: True})
+    swap_contents(tensor, sharded, attributes | {"local_shard": shard, IS_PARAMETER: True})
     return ParamState(index, slot, flat, tensor, original_class, strides or tensor.stride())
 
 

@@ -14,7 +14,9 @@ from lightning_yafsdp._torch_compat import ignored_by_ddp, storage_id
 from lightning_yafsdp.comm.context import CommContext
 from lightning_yafsdp.comm.errors import SEE_COMPATIBILITY
 from lightning_yafsdp.comm.negotiation import NegotiationState, Request, RequestKind
+from lightning_yafsdp.engine import quantized
 from lightning_yafsdp.tensor import ShardedTensor
+from lightning_yafsdp.tensor.subclasses import is_wrapper
 
 _LONGEST = 1 << 14  # Longer lists and dictionaries are not searched for views of parameters.
 # These optimizers hand the memory of full tensors to kernels of their own, or shard the state themselves.
@@ -74,10 +76,18 @@ def check_parameters(module: nn.Module) -> None:
                 f"{name} is not initialised yet. Run one forward pass before the Trainer takes the model. "
                 f"{SEE_COMPATIBILITY}"
             )
+        if quantized.is_quantized(param):
+            if is_wrapper(param) and param.is_meta:
+                raise ValueError(
+                    f"{name} was quantized on the meta device, so it has no values. Load the weights before you "
+                    f"quantize them. {SEE_COMPATIBILITY}"
+                )
+            continue
         if not _is_plain(param):
             raise ValueError(
                 f"{name} is a {type(param).__name__} ({param.dtype}, {param.layout}), which cannot be cut into flat "
-                f"ranges. Use ordinary dense parameters. {_LEAVE_UNSHARDED}"
+                f"ranges. Use ordinary dense parameters, or frozen ones that torchao has quantized, or bitsandbytes "
+                f"to 4 bits. {_LEAVE_UNSHARDED}"
             )
         _check_no_shared_memory(name, param, by_storage)
         by_storage[storage_id(param)].append((name, param))

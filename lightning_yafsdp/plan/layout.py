@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import nn
@@ -28,7 +29,9 @@ AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}  # b
 # The dtypes that `param_dtype` casts. An 8-bit weight is quantized, and its module casts it.
 CAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
-_Member = tuple[str, nn.Parameter, torch.dtype]  # a parameter with its name, and the dtype in which it is gathered
+_Member = tuple[str, torch.Tensor, torch.dtype]  # a parameter with its name, and the dtype in which it is gathered
+# The parts of each quantized weight, by their keys within it. The key "" is the weight's own: Note [Quantized weights].
+Parts = dict[Any, dict[str, Any]]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -111,12 +114,13 @@ def make_plan(
     *,
     reshards: bool = True,
     all_to_all: bool = True,
+    parts: Parts | None = None,
 ) -> Plan:
     """A layer's unit is the parameters with two or more dimensions that only it holds. All others are in the root.
 
     `reshards` is False if every unit is going to have a weight buffer of its own. For `all_to_all`, see `Plan`.
     """
-    dtypes = dtypes or DTypes()
+    dtypes, parts = dtypes or DTypes(), parts or {}
     ignored = ignored_by_ddp(root)
     names = {param: name for name, param in root.named_parameters() if name not in ignored}
     holders: dict[nn.Parameter, list[nn.Module]] = {param: [] for param in names}
@@ -149,16 +153,29 @@ def make_plan(
     for first, *others in _small_layers_together(members_of):
         name = f"{first.name} to {others[-1].name}" if others else first.name
         members = [member for layer in (first, *others) for member in members_of[layer]]
-        flats = _flats(members, shard_size, dtypes.reduce, is_root=False)
+        flats = _flats(_in_parts(members, parts), shard_size, dtypes.reduce, is_root=False)
         is_lookup = all(isinstance(layer.module, nn.Embedding) for layer in (first, *others))
         units.append(UnitPlan(name=name, flats=flats, buffer=0, is_stacked=first.stacked, is_lookup=is_lookup))
-    members = [(name, param, cast.get(param, param.dtype)) for param, name in unassigned.items()]
+    members = _in_parts([(name, param, cast.get(param, param.dtype)) for param, name in unassigned.items()], parts)
     rest = UnitPlan(name=ROOT, flats=_flats(members, shard_size, dtypes.reduce, is_root=True), buffer=None)
     if not all_to_all and dtypes.reduce is None:
         units = _with_fp32_gradients(units, may_skip_rounding=dtypes.param is not None)
     return Plan(
         units=(rest, *_assign_buffers(units, reshards)), shard_size=shard_size, dtypes=dtypes, all_to_all=all_to_all
     )
+
+
+def named_parts(name: str, param: torch.Tensor, parts: Parts) -> dict[str, torch.Tensor]:
+    """The tensors that are sharded for one parameter, by the names of their slots."""
+    return {f"{name}.{key}" if key else name: part for key, part in parts.get(param, {"": param}).items()}
+
+
+def _in_parts(members: list[_Member], parts: Parts) -> list[_Member]:
+    return [
+        (slot, part, part.dtype if param in parts else gather_dtype)
+        for name, param, gather_dtype in members
+        for slot, part in named_parts(name, param, parts).items()
+    ]
 
 
 def _small_layers_together(members_of: dict[Layer, list[_Member]]) -> Iterator[list[Layer]]:

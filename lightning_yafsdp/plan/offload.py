@@ -16,6 +16,9 @@ OffloadOption = bool | Literal["optimizer", "auto"]
 
 # The size of each of the two staging buffers. A copy of this size has long reached the link's full bandwidth.
 _STAGING_BYTES = 128 << 20
+_LEAST_STAGING_BYTES = 64 << 10  # It holds a block of any dtype with any stock optimizer's state.
+# The share of a node's memory that may be pinned. The rest is for Python, the libraries, the data and checkpoints.
+HOST_SHARE = 0.85
 # What a GPU computes while it copies one byte from the host: 200 TFLOP/s and 25 GB/s on an A100, twice both on an H100.
 _FLOPS_PER_BYTE = 8000
 
@@ -27,13 +30,18 @@ def level_of(option: OffloadOption, plan: Plan) -> int:
 
 def staging_bytes(plan: Plan) -> int:
     """The size of one staging buffer. A small model needs no more than a shard with its gradient and Adam's state."""
-    return min(_STAGING_BYTES, max([1 << 14, *(16 * flat.chunk for flat in plan.flats())]))
+    return min(_STAGING_BYTES, max([_LEAST_STAGING_BYTES, *(16 * flat.chunk for flat in plan.flats())]))
 
 
 def device_bytes(plan: Plan, option: OffloadOption) -> int:
     """What the option adds to the device: the staging buffers, and two sums of gradients on their way to the host."""
     sums = (flat.chunk * flat.sum_dtype.itemsize for flat in plan.flats() if flat.trainable)
     return 2 * staging_bytes(plan) + (2 * max(sums, default=0) if option in (True, "auto") else 0)
+
+
+def host_limit(node_memory: int, node_size: int) -> int:
+    """The bytes that one rank may offload."""
+    return int(HOST_SHARE * node_memory / node_size)
 
 
 def host_bytes(plan: Plan, state_bytes: Sequence[int], *, training: bool = True) -> list[int]:
@@ -67,4 +75,6 @@ class OffloadChoice:
                 cost = sum(self.recompute_flops[:count]) + _FLOPS_PER_BYTE * self.host_bytes[level]
                 candidates.append((cost, count, level))
         _, count, level = min(candidates)
-        return replace(choose(self.profile_at(measured, level), budget, recomputed=count, keep_all=keep_all), level=level)
+        return replace(
+            choose(self.profile_at(measured, level), budget, recomputed=count, keep_all=keep_all), level=level
+        )

@@ -8,6 +8,7 @@ from lightning_yafsdp.plan.budget import format_size
 from lightning_yafsdp.plan.layers import Layer
 from lightning_yafsdp.plan.layout import Plan
 from lightning_yafsdp.plan.mesh import Mesh
+from lightning_yafsdp.plan.offload import OffloadOption
 
 SMALL_MODEL = 64 << 20  # bytes of weights, below which nobody needs advice on memory
 
@@ -33,6 +34,11 @@ def describe(plan: Plan, layers: Sequence[Layer], mesh: Mesh, kept: int, recompu
         f"{format_size(traffic.reduce_scatter)} reduce-scatter{across}\n"
         f"  recomputed: {chosen if recomputed is None else f'{recomputed} layers'}"
     )
+
+
+def describe_offload(option: OffloadOption) -> str:
+    what = {True: "weights, gradients and optimizer state", "optimizer": "optimizer state"}
+    return f"  in host memory: {what.get(option, 'chosen after the first optimizer step, to fit memory_budget')}"
 
 
 def advice(plan: Plan, kept: int) -> str | None:

@@ -70,10 +70,10 @@ class ShardedTensor(torch.Tensor):
         return alias
 
     def cpu(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return self._as_host_copy(super().cpu(*args, **kwargs))
+        return self._as_host_copy(torch.Tensor.cpu(self, *args, **kwargs))
 
     def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        result = _own_copy(super().to(*args, **kwargs))
+        result = _own_copy(torch.Tensor.to(self, *args, **kwargs))  # `super()` could be a quantized weight's class.
         device = kwargs.get("device", args[0] if args else None)
         if self.is_cpu and isinstance(device, str):
             return self._as_host_copy(result)

@@ -89,5 +89,15 @@ def checkpoint_connector(trainer: Trainer) -> Any:
     return trainer._checkpoint_connector
 
 
+def average_of(callback: Any) -> Any:
+    """The AveragedModel of a WeightAveraging, or the module of a StochasticWeightAveraging. It may be None."""
+    return callback._average_model
+
+
+def device_for_average(callback: Any) -> torch.device | None:
+    """Where a StochasticWeightAveraging is going to move its module, unless that is the model's device."""
+    return callback._device and torch.device(callback._device)
+
+
 def signal_connector(trainer: Trainer) -> Any:
     return trainer._signal_connector

@@ -28,6 +28,8 @@ _COLOURS = {
     "all-gather": "#54a24b",
     "reduce-scatter": "#f2a93b",
     "all-reduce": "#b279a2",
+    "copy-in": "#72b7b2",
+    "copy-out": "#9d755d",
 }
 
 

@@ -26,14 +26,16 @@ from typing_extensions import override
 from lightning_yafsdp import deferred_init
 from lightning_yafsdp.checkpoint.manager import has_sharded_tensors
 from lightning_yafsdp.comm.errors import SEE_COMPATIBILITY
-from lightning_yafsdp.engine.engine import Engine, RunSettings
-from lightning_yafsdp.options import Options, refusing_unknown_options
+from lightning_yafsdp.engine.engine import Engine
+from lightning_yafsdp.engine.patches import already_sharded
+from lightning_yafsdp.options import Options, RunSettings, refusing_unknown_options
 from lightning_yafsdp.plan import summary
 from lightning_yafsdp.plan.layout import AUTOCAST_DTYPES
 from lightning_yafsdp.plan.mesh import Mesh
 from lightning_yafsdp.runtime import Runtime
 from lightning_yafsdp.tensor import ShardedTensor
 from lightning_yafsdp.trainer._lightning_compat import StrategyBase, check_lightning, optimizers_to_device
+from lightning_yafsdp.trainer.averaging import shard_averages
 from lightning_yafsdp.trainer.ddp_wrapper import DDPWrapper
 from lightning_yafsdp.trainer.launcher import Launcher
 from lightning_yafsdp.trainer.loop_patches import LoopPatches, resume_as_rank_zero_does
@@ -178,6 +180,8 @@ class YaFSDPStrategy(StrategyBase):
             optimizers_to_device(self.optimizers, self.root_device)  # An earlier run left their state on the CPU.
             recomputed = None if engine.budget else engine.num_recomputed
             rank_zero_info(summary.describe(engine.plan, engine.layers, engine.comm.mesh, engine.num_kept, recomputed))
+            if engine.offload is not None:
+                rank_zero_info(summary.describe_offload(engine.offload.option))
             if advice := summary.advice(engine.plan, engine.num_kept):
                 rank_zero_warn(advice)
         self.setup_precision_plugin()
@@ -224,7 +228,11 @@ class YaFSDPStrategy(StrategyBase):
         batches = module.trainer.accumulate_grad_batches
         settings = RunSettings(training=training, autocast_dtype=dtype, batches=batches, announce=rank_zero_info)
         convert = self.precision_plugin.convert_module
-        return self._runtime.shard(module, settings, loaded, prepare=prepare, convert=convert)
+        previous = self._runtime.engine
+        engine = self._runtime.shard(module, settings, loaded, prepare=prepare, convert=convert)
+        if engine is not previous:
+            shard_averages(module.trainer, engine)
+        return engine
 
     def _mesh(self) -> Mesh:
         asked = self._runtime.options.shard_size
@@ -380,6 +388,13 @@ class YaFSDPStrategy(StrategyBase):
         if self._runtime.comm is not None and self._runtime.engine is None:
             self._shard(loaded=checkpoint["state_dict"])
         self._runtime.checkpoints.load_model(self.lightning_module, checkpoint, strict)
+
+    @override
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        """Lightning would leave a ZeroRedundancyOptimizer's state to rank 0, but here each rank has a part of it."""
+        if getattr(optimizer, "consolidate_state_dict", None) is already_sharded:
+            return optimizer.state_dict()
+        return super().optimizer_state(optimizer)
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:

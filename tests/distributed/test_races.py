@@ -248,8 +248,11 @@ def test_every_wait_is_removed_by_some_test():
                         names = dict.fromkeys(getattr(each, "name", path.name) for each in (outer, inner))
                         sites.add((Wait[node.attr], ".".join(names)))
     tested = {(removal.reason, removal.site) for removal in REMOVALS}
-    assert sites == tested | {(Wait.COMMUNICATOR_IDLE, "Streams.stop_recording")}
-    assert {reason for reason, _ in tested} == set(Wait)
+    # CPU ranks do not offload. gpu/test_offload.py removes the waits of the copy streams.
+    offload = "PiecewiseUpdate.", "Offload.", "GradBuffers._copy_out", "GradBuffers._all_reduce_offloaded"
+    on_cpu = {(reason, site) for reason, site in sites if not site.startswith(offload)}
+    assert on_cpu == tested | {(Wait.COMMUNICATOR_IDLE, "Streams.stop_recording")}
+    assert {reason for reason, _ in sites} == set(Wait)
 
 
 def test_a_recording_waits_for_its_last_job():
