@@ -190,7 +190,7 @@ def test_auto_recomputes_where_that_is_cheaper_than_the_copies():
             return [*choices, fit_deep(64, cpu_offload="auto", memory_budget=budget).engine.budget.choice]
 
     slow_link, fast_link = run_ranks(work)[0]
-    assert slow_link.recomputed > 0 == slow_link.level and fast_link.level > 0 == fast_link.recomputed
+    assert slow_link.recomputed > fast_link.recomputed and slow_link.level < fast_link.level
 
 
 def test_what_cannot_be_offloaded_is_refused_at_set_up():

@@ -47,6 +47,9 @@ class Adapted(Evaluated):
     def forward(self, tokens):
         return self.model(input_ids=tokens).logits
 
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01, momentum=0.9)
+
     def on_train_batch_end(self, *_):
         if isinstance(self.trainer.strategy, YaFSDPStrategy):
             assert all(isinstance(part, ShardedTensor) for part in parts_of(self))
@@ -86,7 +89,8 @@ def plain(state):
     def parts(key, value):
         if is_wrapper(value):
             return {name: part.float() for name, part in inner_tensors(value)}
-        return value.clone().cpu().view(torch.uint8) if f"{key}.absmax" in state else value
+        # bitsandbytes changes the dtype of a bias for good. A shard gets the rounded values, and keeps its dtype.
+        return value.clone().cpu().view(torch.uint8) if f"{key}.absmax" in state else value.float()
 
     return {key: parts(key, value) for key, value in state.items()}
 
