@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # Development uses one release of torch. The package itself declares a range.
 TORCH ?= torch==2.13.0
+# litgpt asks for older releases of huggingface_hub and jsonargparse than transformers does, and runs with the newer.
+LITGPT ?= litgpt==0.5.13
 ARGS ?=
 # GPU=simulated rehearses test-gpu and gpu-report on a machine without one.
 GPU ?= cuda
@@ -65,4 +67,5 @@ $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check '$(TORCH)'
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps '$(LITGPT)'
 	touch $@

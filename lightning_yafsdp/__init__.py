@@ -1,10 +1,12 @@
-"""Sharded training for PyTorch Lightning. Importing the package registers `Trainer(strategy="yafsdp")`."""
+"""Sharded training for PyTorch Lightning. Importing the package registers `strategy="yafsdp"`, for Fabric too."""
 
 import logging
 from importlib.util import find_spec
 
+from lightning.fabric.strategies import STRATEGY_REGISTRY
 from lightning.pytorch.strategies import StrategyRegistry
 
+from lightning_yafsdp import fabric
 from lightning_yafsdp.deferred_init import load_pretrained
 from lightning_yafsdp.trainer import hydra_config
 from lightning_yafsdp.trainer.monitor import CommunicationMonitor
@@ -13,6 +15,7 @@ from lightning_yafsdp.trainer.strategy import YaFSDPStrategy
 __all__ = ["CommunicationMonitor", "YaFSDPStrategy", "load_pretrained"]
 
 YaFSDPStrategy.register_strategies(StrategyRegistry)
+fabric.YaFSDPStrategy.register_strategies(STRATEGY_REGISTRY)
 hydra_config.register(YaFSDPStrategy)
 
 # The name "yafsdp" must work whichever of Lightning's two packages the user imports next.

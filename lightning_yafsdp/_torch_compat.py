@@ -345,6 +345,12 @@ def ignored_by_ddp(module: nn.Module) -> Collection[str]:
     return marked | set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
+def inherit_ignored_by_ddp(parent: nn.Module) -> None:
+    """Make DDP's list for a module name all that the lists of its children do."""
+    names = [f"{key}.{name}" for key, child in parent.named_children() for name in ignored_by_ddp(child)]
+    vars(parent)["_ddp_params_and_buffers_to_ignore"] = names
+
+
 def conv_forward_of(module: nn.Module) -> Callable[..., torch.Tensor] | None:
     """The bound method `(input, weight, bias)` that does a convolution module's work."""
     return module._conv_forward if hasattr(type(module), "_conv_forward") else None  # type: ignore[return-value]

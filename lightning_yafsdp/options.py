@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
@@ -13,9 +14,18 @@ from torch import nn
 from torch.distributed import Backend
 
 from lightning_yafsdp.plan.budget import parse_size
+from lightning_yafsdp.plan.mesh import Mesh
 from lightning_yafsdp.plan.offload import OffloadOption
 
 Init = TypeVar("Init", bound=Callable[..., None])
+
+_CLOCK = re.compile(r"(\d+):(\d+):(\d+)")
+_NUMBER = r"(\d+(?:\.\d+)?) ?"
+# A number without a unit counts as seconds only if it stands alone.
+_WITH_UNITS = re.compile(
+    rf"(?:{_NUMBER}h(?:rs?|ours?)? ?)?(?:{_NUMBER}m(?:ins?|inutes?)? ?)?"
+    rf"(?:(?:^|(?=.*s)){_NUMBER}(?:s|secs?|seconds?)?)?"
+)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -63,6 +73,10 @@ class Options:
             "timeout": _timeout(given["timeout"]),
         }
         return cls(**given | converted)
+
+    def mesh(self, world_size: int, node_size: int) -> Mesh:
+        shard_size = node_size if self.shard_size == "node" else self.shard_size or world_size
+        return Mesh(world_size=world_size, shard_size=shard_size, node_size=node_size)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -154,13 +168,12 @@ def _layers(value: Any) -> tuple[type[nn.Module] | str, ...] | None:
 
 
 def _timeout(value: Any) -> timedelta:
-    duration = value
-    if type(value) in (int, float) and 0 < value < 1e9:
-        duration = timedelta(seconds=value)
-    elif isinstance(value, str) and len(parts := value.split(":")) == 3 and all(part.isdigit() for part in parts):
-        duration = timedelta(hours=int(parts[0]), minutes=int(parts[1]), seconds=int(parts[2]))
-    if not isinstance(duration, timedelta) or duration <= timedelta(0):
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(value, str) and (match := _CLOCK.fullmatch(value) or _WITH_UNITS.fullmatch(value.strip().lower())):
+        seconds = sum(float(part or 0) * unit for part, unit in zip(match.groups(), (3600, 60, 1), strict=True))
+    if type(seconds) not in (int, float) or not 0 < seconds < 1e9:
         raise ValueError(
-            f'timeout={value!r} is not allowed. Give a positive number of seconds, a timedelta or "h:mm:ss".'
+            f'timeout={value!r} is not allowed. Give a positive number of seconds, a timedelta, "30m", "2h" or '
+            '"h:mm:ss", up to 30 years.'
         )
-    return duration
+    return timedelta(seconds=seconds)

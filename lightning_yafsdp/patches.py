@@ -26,7 +26,7 @@ class Undone(Enum):
 class Patch(Enum):
     """Each row has the reason for a patch, the patched name, and the moment at which it is undone.
 
-    The patches of Lightning affect one Trainer's objects. All others affect the whole process.
+    The patches of Lightning affect one Trainer's or Fabric's objects. All others affect the whole process.
     """
 
     def __init__(self, target: str, undone: Undone) -> None:
@@ -81,6 +81,8 @@ class Patch(Enum):
     FOREACH_TYPES = "torch.optim.optimizer._foreach_supported_types", Undone.WITH_TENSORS
     # `torch.compile` must not trace this package. The entry affects no other code, and Dynamo cannot remove it.
     DYNAMO_SKIP_LIST = "torch._dynamo.trace_rules.add", Undone.NEVER
+    # An app may have a plain value called `strategy`, which this package's config group must not hide.
+    LOAD_HYDRA_CONFIG = "hydra._internal.config_loader_impl.ConfigLoaderImpl.load_configuration", Undone.NEVER
     # `yafsdp plan` must count what a GPU's fused kernel saves, not what the CPU's fallback does.
     ATTENTION = "torch.nn.functional.scaled_dot_product_attention", Undone.AFTER_USE
 
@@ -113,6 +115,8 @@ class Patch(Enum):
     CLIP_GRADIENTS = "MixedPrecision.clip_gradients", Undone.WITH_RUN
     # The Trainer's own clipping is the last thing before the update, so the two can share a negotiation.
     CLIP_BEFORE_UPDATE = "Precision._clip_gradients", Undone.WITH_RUN
+    # It would move a full copy of the model to its device, which may have room for only a shard.
+    COPY_FOR_AVERAGE = "WeightAveraging.setup", Undone.WITH_RUN
     # The update of a weight average is the same code on all ranks, so it runs on the local shards.
     UPDATE_AVERAGE = "AveragedModel.update_parameters", Undone.WITH_RUN
     # The same holds for this callback, which has no AveragedModel.
@@ -123,6 +127,8 @@ class Patch(Enum):
     LOAD_AVERAGE = "WeightAveraging.on_load_checkpoint", Undone.WITH_RUN
     # The same holds for this callback.
     LOAD_SWA = "StochasticWeightAveraging.load_state_dict", Undone.WITH_RUN
+    # Only this call tells Fabric's `setup`, which must not move the full model, from its `to_device`, which must.
+    CONVERT_MODULE = "Precision.convert_module", Undone.WITH_RUN
 
 
 class Patches(ExitStack):

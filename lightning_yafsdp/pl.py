@@ -2,7 +2,7 @@
 
 That package is a copy of `lightning.pytorch` with classes of its own, and its Trainer refuses the other's strategies.
 So the modules of `lightning_yafsdp.trainer` are loaded a second time, as `lightning_yafsdp.pl.*`, with their imports of
-Lightning redirected to the copy. No other subpackage imports Lightning, so the runtime and the engine are shared.
+Lightning redirected to the copy. The runtime and the engine do not import Lightning, so they are shared.
 """
 
 import builtins

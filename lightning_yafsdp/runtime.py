@@ -8,13 +8,16 @@ hide the exception that ends the run. On a GPU, a step counts as done only once 
 Note [Aborting NCCL].
 """
 
+import atexit
 import logging
+import pickle
 import sys
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -26,7 +29,7 @@ from lightning_yafsdp.checkpoint.module_snapshot import ModuleSnapshot, make_par
 from lightning_yafsdp.comm import network
 from lightning_yafsdp.comm.context import CommContext, temporary_host_group
 from lightning_yafsdp.comm.errors import SEE_DOCS
-from lightning_yafsdp.comm.fault.deadline import exiting_after
+from lightning_yafsdp.comm.fault.deadline import exit_with, exiting_after
 from lightning_yafsdp.comm.fault.store_barrier import store_barrier
 from lightning_yafsdp.comm.host_group import HostGroup
 from lightning_yafsdp.comm.negotiation import RequestKind
@@ -37,6 +40,7 @@ from lightning_yafsdp.engine.engine import Engine
 from lightning_yafsdp.engine.user_collectives import AT_A_BARRIER
 from lightning_yafsdp.options import Options, RunSettings
 from lightning_yafsdp.patches import Patches
+from lightning_yafsdp.plan import summary
 from lightning_yafsdp.plan.mesh import Mesh
 from lightning_yafsdp.tensor import ShardedTensor
 
@@ -60,6 +64,8 @@ class _Failure:
 class Runtime:
     """Runs one module on all ranks, any number of times. An adapter, such as the Trainer's strategy, drives it."""
 
+    _open_ended: ClassVar["Runtime | None"] = None  # See `last_until_exit`.
+
     def __init__(
         self,
         options: Options,
@@ -79,6 +85,7 @@ class Runtime:
             stock_plugin=stock_plugin,
         )
         self._failure: _Failure | None = None
+        self._old_error: BaseException | None = None  # An interactive session or a test may have left one.
         # These belong to the run that is under way.
         self.comm: CommContext | None = None
         self.engine: Engine | None = None
@@ -95,24 +102,23 @@ class Runtime:
 
     # Set-up
 
-    def reset(self) -> None:
-        """Begin a run: check the release of torch, and forget how the last run ended."""
+    @contextmanager
+    def starting(
+        self, device: torch.device, backend: str, rank: int, size: int, nodes: int, master: str
+    ) -> Iterator[None]:
+        """Begin a run, and forget how the last one ended. The block must call `init_process_group`."""
+        if device.type not in ("cpu", "cuda"):
+            raise ValueError(f'YaFSDP does not run on {device.type}. Use accelerator="cuda" or "cpu".')
         _torch_compat.check()
+        self.end_other_run()
         self._failure = None
-
-    def forming_default_group(
-        self, rank: int, size: int, nodes: int, master: str, backend: str
-    ) -> AbstractContextManager[None]:
-        """Enclose the adapter's call of `init_process_group`."""
         if nodes > 1 and "gloo" in backend:
             network.choose_gloo_interface(master)
         if nodes > 1 and rank == 0:  # It hosts the store, to which each rank and each watchdog has a connection.
             network.allow_open_files(2 * size)
-        return exiting_after(self.options.timeout.total_seconds(), rank, "the default process group to form")
-
-    def start(self, device: torch.device, backend: str) -> None:
-        """Create the run's process groups and threads, unless a hook of a run has started this one."""
-        if self.comm is None:
+        with exiting_after(self.options.timeout.total_seconds(), rank, "the default process group to form"):
+            yield
+        if self.comm is None:  # Otherwise a hook of a run has started this one.
             timeout, shares = self.options.timeout, self.options.transport == "auto"
             self.comm = CommContext(self._mesh(), device=device, backend=backend, timeout=timeout, share_memory=shares)
 
@@ -160,6 +166,17 @@ class Runtime:
             make_parameters_plain(module)
             self._close_engine(may_unshard=False)
 
+    def describe(self, inform: Callable[[str], None], warn: Callable[[str], None]) -> None:
+        """Tell the user how the module is sharded."""
+        engine = self.engine
+        assert engine is not None
+        recomputed = None if engine.budget else engine.num_recomputed
+        inform(summary.describe(engine.plan, engine.layers, engine.comm.mesh, engine.num_kept, recomputed))
+        if engine.offload is not None:
+            inform(summary.describe_offload(engine.offload.option))
+        if advice := summary.advice(engine.plan, engine.num_kept):
+            warn(advice)
+
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Put off the all-reduce between replicas. Gradients are kept as shards, so each pass is reduce-scattered."""
@@ -187,6 +204,24 @@ class Runtime:
         if self.comm is None and dist.is_initialized() and self.allows_collectives():
             store_barrier("at a barrier", self.options.timeout.total_seconds())
         self.collective(AT_A_BARRIER, run, fallback=None)
+
+    def broadcast(self, value: T, run: Callable[[Any], Any], *, is_source: bool) -> T:
+        if self.engine is None or not self.allows_collectives():
+            return self.collective("calling broadcast", partial(run, value), fallback=value)
+        # Pickling gathers sharded tensors, which needs the other ranks, so it comes before the collective.
+        own = pickle.dumps(value) if is_source else None
+        pickled = self.collective("calling broadcast", partial(run, own), fallback=None)
+        return value if pickled is None or is_source else pickle.loads(pickled)
+
+    def all_reduce(self, label: str, tensor: Any, group: Any, run: Callable[[Any, Any], Any]) -> Any:
+        if not isinstance(tensor, torch.Tensor):
+            return tensor
+        return self.collective(label, partial(run, tensor, group), fallback=tensor, group=group)
+
+    def all_gather(self, tensor: torch.Tensor, group: Any, run: Callable[[Any, Any], torch.Tensor]) -> torch.Tensor:
+        if isinstance(tensor, ShardedTensor):  # An op that autograd records gives a full tensor too.
+            tensor = tensor.clone() if tensor.requires_grad and torch.is_grad_enabled() else tensor.unsharded()
+        return self.collective("calling all_gather", partial(run, tensor, group), fallback=tensor[None], group=group)
 
     def may_save(self, path: str | Path) -> bool:
         """Return False, with a warning, if the ranks' shards may not fit together. Raise in the middle of an update."""
@@ -285,7 +320,44 @@ class Runtime:
 
     # Teardown
 
-    def stop(self, barrier: Callable[[], None]) -> None:
+    def last_until_exit(self) -> None:
+        """For an adapter that is not told when a run ends: end it when the process exits, or another run starts."""
+        Runtime._open_ended, self._old_error = self, getattr(sys, "last_value", None)
+        atexit.register(self._end_at_exit)
+
+    def end_other_run(self) -> None:
+        """Two runs cannot serve each other's ranks."""
+        if (other := Runtime._open_ended) not in (None, self):
+            other.end(None)  # type: ignore[union-attr]
+
+    def end(self, error: BaseException | None) -> None:
+        """End a run that `last_until_exit` was called for. Its module stays sharded."""
+        if Runtime._open_ended is not self:
+            return
+        Runtime._open_ended = None
+        atexit.unregister(self._end_at_exit)
+        if error is not None:
+            self.fail(error)
+        elif self.comm is not None:  # Another rank may have hours of work of its own left, as under DDP.
+            self.comm.negotiator.links.lift_timeout()
+            self.comm.host_group.links.lift_timeout()
+        try:
+            self.stop(self.comm.host_group.barrier if self.comm else bool, may_unshard=False)
+        except Exception as late:
+            self.fail(late)
+            self.stop(bool, may_unshard=False)
+            raise
+
+    def _end_at_exit(self) -> None:
+        """Python keeps the exception that has ended the program. It ignores one from an exit handler."""
+        error = getattr(sys, "last_value", None)
+        try:
+            self.end(None if error is self._old_error else error)
+        except Exception as late:
+            sys.stdout.flush()
+            exit_with(str(late).removesuffix(SEE_DOCS).strip())
+
+    def stop(self, barrier: Callable[[], object], *, may_unshard: bool = True) -> None:
         """End the run. After an exception this may be called on one rank alone, so it starts no collective then."""
         comm, failure = self.comm, self._failure
         if comm is not None and (failure is None or failure.is_orderly):
@@ -293,7 +365,7 @@ class Runtime:
                 self._drain("ending the run")
                 self.checkpoints.finish()
                 self.patches.close()
-                self._close_engine(may_unshard=failure is None)
+                self._close_engine(may_unshard=may_unshard and failure is None)
                 barrier()  # A rank that closes its sockets early may discard data that others have yet to read.
         if comm is not None and failure is not None and not failure.is_orderly:  # The block above may have failed too.
             if not comm.finish_or_abort():

@@ -19,6 +19,7 @@ from zlib_ng.zlib_ng import crc32
 
 from lightning_yafsdp.checkpoint import disk, filesystem, zip_layout
 from lightning_yafsdp.checkpoint.open_files import OpenFiles, corruption_error
+from lightning_yafsdp.checkpoint.utils import other_kind_of_file
 
 MAGIC = b"yafsdp-index-1"
 # After torch's pickle, `.metadata` holds the checkpoint's pickle, a JSON table of extents, and these two structures.
@@ -122,7 +123,9 @@ def _read_folder_index(files: OpenFiles) -> Index:
 
 def _read_file_index(files: OpenFiles) -> Index:
     file = files.open("")
-    if file.read(1) == b"\x80":  # A pickle starts with this byte.
+    if kind := other_kind_of_file(head := file.read(64)):
+        raise RuntimeError(kind)
+    if head.startswith(b"\x80"):  # A pickle starts with this byte.
         raise RuntimeError(
             "it is a bare pickle, as torch wrote before 1.6. Convert it with torch.save(torch.load(old), new)."
         )

@@ -4,7 +4,7 @@ import io
 import os
 import pickle
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -13,14 +13,25 @@ import torch
 
 from lightning_yafsdp import _torch_compat as compat
 from lightning_yafsdp.checkpoint.index import Index
-from lightning_yafsdp.checkpoint.metadata_unpickler import MetadataUnpickler, TensorMetadata, tensor_metadata
+from lightning_yafsdp.checkpoint.metadata_unpickler import (
+    MetadataUnpickler,
+    TensorMetadata,
+    attributes_of_subclass,
+    tensor_metadata,
+)
 from lightning_yafsdp.checkpoint.open_files import corruption_error
 from lightning_yafsdp.checkpoint.utils import BLOCK, Keys, leaves, memoryview_of
+from lightning_yafsdp.tensor.subclasses import is_wrapper
 
 Read = Callable[[str, int, memoryview], None]  # Fills a buffer from the storage with a key, starting at a byte offset.
 
-# Only tensors under these keys are loaded lazily. The last two are those of the callbacks that average weights.
-_LAZY_KEYS = ("state_dict", "optimizer_states", "current_model_state", "average_model_state")
+IsLazy = Callable[[Keys], bool]  # Says whether to leave the tensor under these keys in the file.
+
+
+def is_trainers_state(keys: Keys) -> bool:
+    """The last two keys are those of the callbacks that average weights."""
+    own = keys[2:] if keys[0] == "callbacks" else keys
+    return bool(own) and own[0] in ("state_dict", "optimizer_states", "current_model_state", "average_model_state")
 
 
 class LazyStorage:
@@ -140,29 +151,38 @@ _METADATA_FUNCTIONS = {
 }
 
 
-def unpickle(index: Index, read: Read, weights_only: bool | None) -> tuple[dict[str, Any], list[LazyStorage]]:
+def unpickle(
+    index: Index, read: Read, weights_only: bool | None, is_lazy: IsLazy = is_trainers_state
+) -> tuple[dict[str, Any], list[LazyStorage]]:
     """Return what torch.load(map_location="cpu") would, but with LazyTensors in it, and the storages of those."""
-    lazy = _find_lazy_tensors(MetadataUnpickler(index.pickle))
+    lazy = _find_lazy_tensors(MetadataUnpickler(index.pickle), is_lazy)
     storages = {key: LazyStorage(read, key, size) for key, size in index.sizes.items()}
     unread = {metadata.key for metadata in lazy.values()}
     checkpoint = _load(index.pickle, partial(_load_storage, storages, unread), _resolve_weights_only(weights_only))
     if not isinstance(checkpoint, dict):
         raise RuntimeError(f"it holds a {type(checkpoint).__name__}, not a checkpoint dictionary.")
-    for keys, leaf in leaves(checkpoint):
+    for keys, leaf in _with_attributes(leaves(checkpoint), lambda leaf: vars(leaf) if is_wrapper(leaf) else {}):
         if keys in lazy and not isinstance(leaf, LazyTensor):
             # Swap in place, because a hook may have put the same object under other keys too.
             torch.utils.swap_tensors(leaf, LazyTensor(storages[lazy[keys].key], lazy[keys]))
     return checkpoint, [storages[key] for key in unread]
 
 
-def _find_lazy_tensors(unpickler: MetadataUnpickler) -> dict[Keys, TensorMetadata]:
+def _with_attributes(found: Iterable[tuple[Keys, Any]], attributes: Any) -> Iterator[tuple[Keys, Any]]:
+    for keys, leaf in found:
+        yield keys, leaf
+        yield from (((*keys, name), value) for name, value in attributes(leaf).items())
+
+
+def _find_lazy_tensors(unpickler: MetadataUnpickler, is_lazy: IsLazy) -> dict[Keys, TensorMetadata]:
     """Find the tensors that can stay unread during unpickling, because no other kind of object uses their storage."""
     needed = unpickler.ids_passed_to_objects()
     found, storage_keys = {}, {}
-    for keys, leaf in leaves(unpickler.tree):
-        own = keys[2:] if keys[:1] == ("callbacks",) else keys
-        is_candidate = own and own[0] in _LAZY_KEYS and id(leaf) not in needed
-        if is_candidate and (metadata := tensor_metadata(leaf)) and metadata.shape:
+    candidates = (
+        (keys, leaf) for keys, leaf in leaves(unpickler.tree) if keys and is_lazy(keys) and id(leaf) not in needed
+    )
+    for keys, leaf in _with_attributes(candidates, attributes_of_subclass):
+        if (metadata := tensor_metadata(leaf)) and metadata.shape:
             found[keys], storage_keys[id(leaf)] = metadata, metadata.key
     uses, all_uses = Counter(storage_keys.values()), unpickler.storage_uses
     return {keys: metadata for keys, metadata in found.items() if uses[metadata.key] == all_uses[metadata.key]}

@@ -11,7 +11,7 @@ from typing import Any
 
 from lightning_yafsdp.checkpoint import foreign
 from lightning_yafsdp.checkpoint.index import Extent, Index, read_extent
-from lightning_yafsdp.checkpoint.lazy import LazyStorage, LazyTensor, Read, unpickle
+from lightning_yafsdp.checkpoint.lazy import IsLazy, LazyStorage, LazyTensor, Read, is_trainers_state, unpickle
 from lightning_yafsdp.checkpoint.open_files import OpenFiles, read_one_version
 from lightning_yafsdp.checkpoint.read_server import ReadClient, ReadServer
 from lightning_yafsdp.checkpoint.reader import Reader, Share, Verification
@@ -32,12 +32,12 @@ class OpenCheckpoint:
         self._server: ReadServer | None = None
         self._client: ReadClient | None = None
         self._read_range: Read
-        self._unpickle: Callable[[Read, bool | None], tuple[dict[str, Any], list[LazyStorage]]]
+        self._unpickle: Callable[[Read, bool | None, IsLazy], tuple[dict[str, Any], list[LazyStorage]]]
         self.is_foreign = task.on_rank_zero(lambda: foreign.is_foreign(files))
         if self.is_foreign:
             folder = task.run_locally(lambda: foreign.ForeignFolder(files))
             task.run_locally(lambda: folder.verify(task.host_group.rank, task.host_group.size))
-            self._read_range, self._unpickle = folder.read, folder.unpickle
+            self._read_range, self._unpickle = folder.read, lambda read, only, _: folder.unpickle(read, only)
         else:
             self._open_own_format()
 
@@ -45,9 +45,9 @@ class OpenCheckpoint:
     def open(cls, task: Task, path: Path | str) -> "OpenCheckpoint":
         return read_one_version(path, lambda files: cls(task, files), task.on_rank_zero)
 
-    def unpickle(self, weights_only: bool | None) -> dict[str, Any]:
+    def unpickle(self, weights_only: bool | None, is_lazy: IsLazy = is_trainers_state) -> dict[str, Any]:
         """Return the checkpoint dictionary, with lazy tensors in it. This is a collective."""
-        checkpoint, storages = self._task.run_locally(lambda: self._unpickle(self._read, weights_only))
+        checkpoint, storages = self._task.run_locally(lambda: self._unpickle(self._read, weights_only, is_lazy))
         self._storages.update(storages)
         return checkpoint
 

@@ -15,6 +15,7 @@ import torch
 
 from lightning_yafsdp.checkpoint import disk, filesystem, foreign, restore, save
 from lightning_yafsdp.checkpoint.async_save import AsyncSaver
+from lightning_yafsdp.checkpoint.lazy import IsLazy, is_trainers_state
 from lightning_yafsdp.checkpoint.load import OpenCheckpoint, load_without_ranks
 from lightning_yafsdp.checkpoint.sources import warn_of_one_writer
 from lightning_yafsdp.checkpoint.task import begin
@@ -114,6 +115,7 @@ class CheckpointManager:
         *,
         alone: bool = False,
         module: torch.nn.Module | None = None,
+        is_lazy: IsLazy = is_trainers_state,
     ) -> dict[str, Any]:
         """Return the checkpoint dictionary. Its large tensors are lazy, unless a plugin loads it, or a process that is
         `alone`, without ranks. The weights in another strategy's folder get the names that they have in `module`."""
@@ -135,7 +137,7 @@ class CheckpointManager:
                 return task.run_locally(partial(_load_by_plugin, custom_io, path, weights_only))
             self._opened, self.needs_polling = OpenCheckpoint.open(task, filesystem.locate(path)), True
             try:
-                checkpoint = self._opened.unpickle(weights_only)
+                checkpoint = self._opened.unpickle(weights_only, is_lazy)
                 if self._opened.is_foreign and module is not None:
                     foreign.rename_weights(checkpoint, module)
                 return checkpoint
@@ -150,13 +152,20 @@ class CheckpointManager:
                 raise ValueError("it has no 'state_dict', so Lightning did not write it.")
             restore.load_module(module, checkpoint["state_dict"], strict)
 
-    @without_garbage_collection()
     def load_optimizers(
         self, module: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer], checkpoint: Mapping[str, Any]
     ) -> None:
         for optimizer, saved in zip(optimizers, checkpoint["optimizer_states"], strict=False):
-            with self._reporting_mismatch(f"the optimizer {type(optimizer).__name__}"):
-                restore.load_optimizer(optimizer, foreign.in_optimizers_order(saved, optimizer, module))
+            self.load_optimizer(optimizer, saved, module)
+
+    @without_garbage_collection()
+    def load_optimizer(
+        self, optimizer: torch.optim.Optimizer, saved: dict[str, Any], module: torch.nn.Module | None = None
+    ) -> None:
+        """Another strategy's folder names the parameters, as they are named in `module`."""
+        with self._reporting_mismatch(f"the optimizer {type(optimizer).__name__}"):
+            ordered = saved if module is None else foreign.in_optimizers_order(saved, optimizer, module)
+            restore.load_optimizer(optimizer, ordered)
 
     def remove(self, path: str | Path, custom_io: CheckpointPlugin | None, *, is_global_zero: bool) -> None:
         """Remove a checkpoint. This is not a collective.

@@ -26,6 +26,7 @@ class Stub:
     """Replaces every class and function that a pickle names. It only records the arguments that it receives."""
 
     name: str  # of the class or function that the pickle asked for
+    module: str
     received: list[Any]  # one list for all stubs of an unpickler
     args: tuple[Any, ...] = ()
 
@@ -67,7 +68,7 @@ class MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict
-        return type("Stub", (Stub,), {"name": name, "received": self._received})
+        return type("Stub", (Stub,), {"name": name, "module": module, "received": self._received})
 
     def persistent_load(self, pid: Any) -> Any:
         _, kind, key, _, _ = pid
@@ -94,6 +95,13 @@ def tensor_metadata(value: Any) -> TensorMetadata | None:
     dtype = vars(torch)[named[0].name] if named else torch.serialization.StorageType(storage.kind).dtype
     metadata = TensorMetadata(key=storage.key, dtype=dtype, offset=offset, shape=tuple(shape), stride=tuple(stride))
     return None if requires_grad else metadata
+
+
+def attributes_of_subclass(value: Any) -> dict[str, Any]:
+    """Return the attributes of a value in `tree`, if it is a tensor of torchao's. Unpickling one only assigns them."""
+    is_subclass = isinstance(value, Stub) and (value.name, len(value.args)) == ("_rebuild_from_type_v2", 4)
+    is_known = is_subclass and getattr(value.args[1], "module", "").startswith("torchao.")
+    return value.args[3] if is_known and isinstance(value.args[3], dict) else {}
 
 
 def storage_name(data: bytes, key: str) -> str:

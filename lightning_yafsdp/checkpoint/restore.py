@@ -12,7 +12,7 @@ from lightning_yafsdp._torch_compat import has_load_hooks, loading_code_of, tree
 from lightning_yafsdp.checkpoint.lazy import LazyTensor
 from lightning_yafsdp.engine.optimizer_state import shard_state, sharded_state, span_of_state, state_tensor
 from lightning_yafsdp.tensor import ShardedTensor
-from lightning_yafsdp.tensor.subclasses import is_wrapper
+from lightning_yafsdp.tensor.subclasses import inner_tensors, is_wrapper, map_inner
 
 
 def load_module(module: torch.nn.Module, state: Mapping[str, Any], strict: bool) -> None:
@@ -78,23 +78,31 @@ def _shard_param_state(param: torch.Tensor | None, state: Any) -> Any:
     if not isinstance(param, ShardedTensor):
         return _read_lazy_tensors(state)
 
-    def shard(path: tuple[Any, ...], tensor: Any) -> Any:
-        key = getattr(path[-1], "key", "") if path else ""
+    def shard(key: str, tensor: Any) -> Any:
         if not isinstance(tensor, torch.Tensor) or isinstance(tensor, ShardedTensor):
             return tensor
-        if (span := span_of_state(param, key, tensor)) is None and not is_wrapper(tensor):
+        if is_wrapper(tensor):
+            return sharded_state(param, key, map_inner(tensor, lambda name, inner: shard(f"{key}.{name}", inner)))
+        if (span := span_of_state(param, key, tensor)) is None:
             return _read_lazy_tensors(tensor)
         if span is not None and isinstance(tensor, LazyTensor):
             local = tensor.elements(span.of(param.local_shard.context.shard_rank)).to(param.device)
             return state_tensor(param, local, span, tensor.shape)
         return sharded_state(param, key, tensor)
 
-    return tree_map_with_path(shard, state)
+    return tree_map_with_path(lambda path, leaf: shard(getattr(path[-1], "key", "") if path else "", leaf), state)
 
 
-def _read_shard(param: ShardedTensor, source: LazyTensor) -> ShardedTensor:
-    """Read the elements of `source` that this rank holds of `param`."""
-    return ShardedTensor.like(param, source.elements(param.local_shard.held).to(param.device))
+def _read_for(target: Any, source: Any) -> Any:
+    """Read the elements of `source` that this rank holds of `target`."""
+    if is_wrapper(source) and is_wrapper(target):
+        parts = dict(inner_tensors(target))
+        return map_inner(source, lambda name, inner: _read_for(parts.get(name), inner))
+    if not isinstance(source, LazyTensor):
+        return source
+    if isinstance(target, ShardedTensor) and not target.is_view and target.shape == source.shape:
+        return ShardedTensor.like(target, source.elements(target.local_shard.held).to(target.device))
+    return source.read_full()
 
 
 def _read_lazy_tensors(value: Any) -> Any:
@@ -116,7 +124,5 @@ class _InterceptCopies(TorchFunctionMode):
             target, source, *rest = args
             if self._skip:
                 return target
-            if isinstance(source, LazyTensor):
-                only_shard = isinstance(target, ShardedTensor) and not target.is_view and target.shape == source.shape
-                args = (target, _read_shard(target, source) if only_shard else source.read_full(), *rest)
+            args = (target, _read_for(target, source), *rest)
         return func(*args, **(kwargs or {}))

@@ -1,6 +1,7 @@
 """Helpers that saving and loading share: the bytes of a tensor, and the values in a nested checkpoint dictionary."""
 
 import gc
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -55,6 +56,17 @@ def without_garbage_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def other_kind_of_file(head: bytes) -> str | None:
+    """Say what a file is, and what to do, if its first 64 bytes show a kind that people mistake for weights."""
+    if head.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer, and not the file itself. Run `git lfs pull`."
+    if head[4:10] == b'\0\0\0\0{"':
+        return "it is a safetensors file, which has weights alone. Open it with load_pretrained or from_pretrained."
+    if head.decode(json.detect_encoding(head), "ignore").lstrip().startswith(("{", "[")):
+        return "it is a JSON file. Give the checkpoint's file or folder."
+    return None
 
 
 def dotted(keys: Keys) -> str:

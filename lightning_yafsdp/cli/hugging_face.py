@@ -1,4 +1,4 @@
-"""Builds and calls Hugging Face models for `yafsdp plan`. transformers is optional, so it is imported on demand."""
+"""Builds and calls Hugging Face models for the `yafsdp` command. The optional transformers is imported on demand."""
 
 import inspect
 import json
@@ -10,12 +10,27 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_yafsdp.cli import limits
+
 _MAX_CONFIG_SIZE = 16 << 20  # bytes
 _SDPA_WITHOUT_MASK = "fused_kernel"
 
 
+def find_folder(name: str, patterns: list[str]) -> Path:
+    """Return a path that exists as it is. For a name on the Hub, download the files that match."""
+    if (path := Path(name).expanduser()).exists():
+        return path
+    try:
+        from huggingface_hub import snapshot_download
+
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:  # Its errors have no common base.
+        cause = " ".join(str(error).split())[:300]
+        raise ValueError(f"There is no file {name}, and the Hugging Face Hub gives no such model: {cause}") from None
+
+
 def build(path: Path, overrides: dict[str, Any]) -> nn.Module:
-    """Build the language model that a config.json describes, in fp32 on the meta device."""
+    """Build the model that a config.json describes, in fp32 on the meta device."""
     path = path / "config.json" if path.is_dir() else path
     entries = _read_config(path)
     try:
@@ -32,13 +47,15 @@ def build(path: Path, overrides: dict[str, Any]) -> nn.Module:
             + _did_you_mean(model_type.lower(), list(transformers.CONFIG_MAPPING.keys()))
         )
     if entries.get("quantization_config"):
-        raise ValueError(f"{path} has a quantization_config. Remove it, and plan quantized weights with --quantize.")
+        raise ValueError(f"{path} has a quantization_config. Name the unquantized model. A plan takes --quantize.")
     config_class = transformers.CONFIG_MAPPING[model_type]
     _check_keys(overrides, entries, config_class)
+    limits.check_entries(entries | overrides)
     try:
         config = config_class.from_dict(entries | overrides)
-        with torch.device("meta"):
-            return _auto_class(config).from_config(config, dtype=torch.float32)
+        config.dtype = torch.float32
+        with torch.device("meta"), limits.counting_modules():
+            return _architecture(config)(config)
     except Exception as error:
         raise ValueError(f"Could not build a model from {path}: {type(error).__name__}: {error}") from error
 
@@ -49,9 +66,19 @@ def is_model(module: nn.Module) -> bool:
 
 
 def call(model: Any, tokens: torch.Tensor) -> Any:
-    """Run the forward pass as in training: with labels, and without a key-value cache."""
-    takes_cache = "use_cache" in inspect.signature(model.forward).parameters
-    return model(input_ids=tokens, labels=tokens, **{"use_cache": False} if takes_cache else {})
+    """Run the forward pass as in training, without a key-value cache. Only a language model gets labels."""
+    options = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
+    if model.can_generate() or type(model).__name__ in _language_models(model.config):
+        return model(input_ids=tokens, labels=tokens, **options)
+    return model(input_ids=tokens, **options)[0].float().mean()
+
+
+def check_takes_tokens(model: Any) -> None:
+    if model.main_input_name != "input_ids":
+        raise ValueError(
+            f"{type(model).__name__} takes {model.main_input_name}, and not token ids. Name a factory that returns "
+            "(module, loss)."
+        )
 
 
 def use_fused_attention(root: nn.Module) -> None:
@@ -100,19 +127,25 @@ def _did_you_mean(word: str, known: list[str]) -> str:
     return "".join(f" Did you mean {match}?" for match in get_close_matches(word, known, n=1))
 
 
-def _auto_class(config: Any) -> Any:
-    """Return the AutoModel class that matches `config.architectures`, or else the first that supports the config."""
-    import transformers as hf
+def _architecture(config: Any) -> Any:
+    """Return the class that the config names. Without one, or with an outdated name, it is the language model."""
+    import transformers
 
-    candidates = [
-        (auto, getattr(mapping[type(config)], "__name__", None))
-        for auto, mapping in (
-            (hf.AutoModelForSeq2SeqLM, hf.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING),
-            (hf.AutoModelForMaskedLM, hf.MODEL_FOR_MASKED_LM_MAPPING),
-            (hf.AutoModelForCausalLM, hf.MODEL_FOR_CAUSAL_LM_MAPPING),
-        )
-        if type(config) in mapping
-    ]
+    candidates = _language_models(config)
+    for name in config.architectures or ():
+        if (own := candidates.get(name) or getattr(transformers, name, None)) is not None:
+            return own
+    # The causal language model of an encoder-decoder is its decoder alone.
+    if config.is_encoder_decoder and type(config) not in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+        candidates = {}
     if not candidates:
         raise ValueError(f"{config.model_type} is not a language model. Name a factory that returns (module, loss).")
-    return next((auto for auto, name in candidates if name in (config.architectures or ())), candidates[0][0])
+    return next(iter(candidates.values()))
+
+
+def _language_models(config: Any) -> dict[str, Any]:
+    import transformers as hf
+
+    mappings = hf.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, hf.MODEL_FOR_MASKED_LM_MAPPING, hf.MODEL_FOR_CAUSAL_LM_MAPPING
+    classes: Any = (mapping[type(config)] for mapping in mappings if type(config) in mapping)
+    return {cls.__name__: cls for cls in classes}

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lightning_yafsdp.cli import hugging_face
+from lightning_yafsdp.cli import hugging_face, limits
 from lightning_yafsdp.cli.fine_tuning import FineTuning
 
 
@@ -25,26 +25,26 @@ class ModelSpec:
 
     module: nn.Module
     loss: Callable[[torch.Tensor], torch.Tensor]  # It takes token ids of the shape [sequences, length].
+    architecture: str = ""
 
 
 def load(source: str, overrides: dict[str, Any], changes: FineTuning | None = None) -> ModelSpec:
     """`overrides` are the values of `--set`: entries of the config, or keyword arguments of the factory."""
     origin, _, name = source.rpartition(":")
-    if Path(source).expanduser().exists():
-        built: Any = hugging_face.build(Path(source).expanduser(), overrides)
-    elif origin and all(part.isidentifier() for part in name.split(".")):
-        built = _call_factory(_find_factory(origin, name), source, overrides)
+    if origin and all(part.isidentifier() for part in name.split(".")) and not Path(source).expanduser().exists():
+        limits.check_entries(overrides)
+        built: Any = _call_factory(_find_factory(origin, name), source, overrides)
     else:
-        raise ValueError(
-            f"There is no file {source}. Give a config.json on this machine, its folder, or a factory as module:name."
-        )
+        built = hugging_face.build(hugging_face.find_folder(source, ["config.json"]), overrides)
+        hugging_face.check_takes_tokens(built)
     module, loss = built if isinstance(built, tuple) and len(built) == 2 else (built, _default_loss)
     if not isinstance(module, nn.Module) or not callable(loss):
         raise ValueError(f"{source} returned a {type(built).__name__}. It must return a module, or (module, loss).")
     if not any(param.requires_grad for param in module.parameters()):
         raise ValueError(f"The model of {source} has no parameter to train.")
+    architecture = type(module).__name__
     module, loss = (changes or FineTuning()).apply(module.train(), loss)
-    return ModelSpec(module, partial(loss, module))
+    return ModelSpec(module, partial(loss, module), architecture)
 
 
 def _find_factory(origin: str, name: str) -> Any:
@@ -67,7 +67,7 @@ def _call_factory(factory: Any, source: str, overrides: dict[str, Any]) -> Any:
             f"{source} is a {type(factory).__name__} object. Name a function or class that builds the model."
         )
     try:
-        with torch.device("meta"):
+        with torch.device("meta"), limits.counting_modules():
             return factory(**overrides)
     except Exception as error:
         hint = " Pass its arguments with --set KEY=VALUE." if isinstance(error, TypeError) else ""

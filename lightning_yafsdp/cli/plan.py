@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lightning_yafsdp.cli import models
+from lightning_yafsdp.cli import limits, models
 from lightning_yafsdp.cli.dry_run import OPTIMIZERS, PRECISIONS, DryRunConfig, dry_run, record_steps
 from lightning_yafsdp.cli.fine_tuning import BITS, FineTuning
 from lightning_yafsdp.cli.report import format_report, make_report, prediction_report
@@ -27,7 +27,7 @@ def add_parser(subparsers: Any) -> None:
     summary = "report whether a model fits on a given number of GPUs, and with which options"
     parser = subparsers.add_parser("plan", help=summary, description=f"R{summary[1:]}. It needs no GPU and no weights.")
     add = parser.add_argument
-    add("model", help="a Hugging Face config.json or its folder, or a factory: package.module:name or file.py:name")
+    add("model", help="a name on the Hub, a config.json or its folder, or a factory: module:name or file.py:name")
     add("--ranks", type=_positive, required=True, help="the number of GPUs")
     add("--tokens", type=_positive, required=True, help="tokens per rank in one batch")
     add("--memory", required=True, help="the memory per rank that tensors may use, such as 75GiB")
@@ -67,7 +67,8 @@ def run(args: argparse.Namespace) -> None:
     try:
         budget, config = _parse_memory(args.memory, "--memory"), _make_config(args)
         with contextlib.redirect_stdout(sys.stderr):  # What the model prints must stay out of the report.
-            report = make_report(dry_run(_load(args), config), config, budget)
+            model = _load(args)
+            report: Any = {"architecture": model.architecture} | make_report(dry_run(model, config), config, budget)
             if args.gpu and report["fits"]:
                 choice = MemoryPlan(recomputed=report["recomputed_layers"], kept=report["kept_units"])
                 report["prediction"] = _predict(args, config, choice)
@@ -89,6 +90,9 @@ def _predict(args: argparse.Namespace, config: DryRunConfig, choice: MemoryPlan)
 
 
 def _make_config(args: argparse.Namespace) -> DryRunConfig:
+    for name, limit in {"ranks": limits.RANKS, "tokens": limits.TOKENS, "lora_rank": limits.WIDTH}.items():
+        if (getattr(args, name) or 0) > limit:
+            raise ValueError(f"--{name.replace('_', '-')} {getattr(args, name)} is over the limit of {limit:,}.")
     if args.network and not args.gpu:
         raise ValueError(f"--network is for the predicted step time, which also needs --gpu: {', '.join(GPUS)}.")
     if (offload := _OFFLOAD[args.cpu_offload or "false"]) and args.gpu:

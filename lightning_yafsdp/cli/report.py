@@ -118,7 +118,8 @@ def format_report(report: dict[str, Any]) -> str:
             rows.append((label, format_size(size), format_size(report["ddp"][key])))
     rows.append(("fits", "yes" if report["fits"] else "no", "yes" if report["ddp"]["fits"] else "no"))
     paragraphs = [
-        f"{report['parameters']:,} parameters, {report['layers']} layers, {report['precision']}\n"
+        f"{report['architecture']}: {report['parameters']:,} parameters, {report['layers']} layers, "
+        f"{report['precision']}\n"
         f"{report['ranks']} ranks of {format_size(report['memory'])}, each with {sequences} x {length} tokens",
         "\n".join(f"{label:16}{yafsdp:>12}{ddp:>12}" for label, yafsdp, ddp in rows),
         _recommendation(report) + (f"\n{report['advice']}" if report["advice"] else ""),

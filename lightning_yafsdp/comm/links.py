@@ -33,6 +33,7 @@ from lightning_yafsdp.comm.errors import SEE_DOCS, RankLostError
 log = logging.getLogger(__name__)
 
 # A link breaks after 10 + 5 * 4 seconds without an answer from the other node.
+_LONGEST_TIMEOUT = 20 * 86400  # seconds; `poll` takes milliseconds in 32 bits
 KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
 _ATTEMPT_SECONDS = 20.0  # to connect, and to say who has connected
 _LENGTH = struct.Struct("<Q")
@@ -77,6 +78,11 @@ class Links:
         for opened in self._open():
             poll.register(opened, getattr(select, "POLLRDHUP", 0))
         return bool(poll.poll(0))
+
+    def lift_timeout(self) -> None:
+        """From now on, wait for another rank as long as it lives."""
+        for opened in self._open():
+            opened.settimeout(_LONGEST_TIMEOUT)
 
     def abort(self) -> None:
         """Make pending and later calls raise, here and at the other ends. Any thread may call this."""

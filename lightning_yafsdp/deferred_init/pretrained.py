@@ -28,7 +28,7 @@ def load_pretrained(module: nn.Module, path: str | os.PathLike[str], *, strict: 
     """
     files = stored_tensors(Path(path).expanduser())
     state = {key: value for key, value in module.state_dict(keep_vars=True).items() if isinstance(value, torch.Tensor)}
-    stored = _match_key_prefix(files, state, getattr(module, "base_model_prefix", ""))
+    stored = match_key_prefix(files, state, getattr(module, "base_model_prefix", ""))
     matches, missing = [], []
     for keys, tensor in group_ties(state):
         if key := next((key for key in keys if key in stored), None):
@@ -53,7 +53,7 @@ def load_pretrained(module: nn.Module, path: str | os.PathLike[str], *, strict: 
         _load(tensor, source)
 
 
-def _match_key_prefix(files: dict[str, FileTensor], keys: Collection[str], base: str) -> dict[str, FileTensor]:
+def match_key_prefix(files: dict[str, FileTensor], keys: Collection[str], base: str) -> dict[str, FileTensor]:
     """Add or remove the base model's prefix if more keys then match.
 
     transformers saves the base model's weights under that prefix only if the model has a head.

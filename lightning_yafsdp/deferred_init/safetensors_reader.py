@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from lightning_yafsdp.checkpoint.dtypes import DTYPES
+from lightning_yafsdp.checkpoint.utils import other_kind_of_file
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
@@ -77,7 +78,9 @@ def _read_header(path: Path) -> dict[str, FileTensor]:
         with path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
             if length > min(size - 8, _MAX_HEADER_BYTES):
-                raise ValueError("it does not begin with a header")
+                file.seek(0)
+                is_pointer = "LFS" in (other_kind_of_file(file.read(64)) or "")
+                raise ValueError("it is a Git LFS pointer" if is_pointer else "it does not begin with a header")
             header = json.loads(file.read(length))
         return {key: _parse(path, entry, 8 + length, size) for key, entry in header.items() if key != "__metadata__"}
     except (ValueError, KeyError, TypeError, AttributeError) as error:

@@ -59,6 +59,7 @@ class BackwardHooks:
         self._refusal: str | None = None  # Once it is set, every entry to the engine raises it.
         self._is_trainers_pass = self._creates_graph = False
         self.averages_next_pass = False  # DDP does that after a forward pass through its wrapper.
+        self.passes = 0  # that have given this rank gradients
         self._local_loss: provenance.Fingerprint | None = None  # See `note_start`.
         # Autograd holds the callback that ends the current pass, and drops it without a call if the pass raises.
         self._final_callback: weakref.ref[Callable[[], None]] | None = None
@@ -110,6 +111,22 @@ class BackwardHooks:
             if not self._scheduler.in_training_pass:
                 plain = (t for t in (*outputs, *grads) if isinstance(t, torch.Tensor) and type(t) is torch.Tensor)
                 self._local_loss = provenance.combine(map(provenance.of_plain, plain)).fingerprint
+
+    def average_next_pass_through(self, output: Any, *, all_reduce: bool) -> None:
+        """Do for one of several models what its DDP wrapper does after a forward pass. Another model's backward pass
+        may come first. If any model of a pass all-reduces between replicas, all do."""
+        is_pending, self.averages_next_pass = True, True
+
+        def note(_: torch.Tensor) -> None:
+            nonlocal is_pending
+            if is_pending and current_phase() is Phase.BACKWARD:
+                is_pending, self._local_loss, self._scheduler.in_training_pass = False, None, True
+                self._scheduler.all_reduce_grads |= all_reduce
+
+        self._scheduler.all_reduce_grads |= all_reduce
+        for leaf in compat.tree_leaves(output):
+            if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
+                leaf.register_hook(note)
 
     @contextmanager
     def finalizing_after(self, loss: torch.Tensor, *, averaged: bool = True) -> Iterator[None]:
@@ -189,6 +206,7 @@ class BackwardHooks:
             if self._grads.is_written(flat):
                 self._scheduler.reduce_scatter(flat)
         must_finalize = self._must_finalize
+        self.passes += must_finalize
         self._reset()
         self._scheduler.end_pass()
         assigned = self._scheduler.agree_on_backward_end(self._local_loss) if must_finalize else []
@@ -220,7 +238,7 @@ class BackwardHooks:
             handle.remove()
         self._accumulators.clear()
         self._reset()
-        self._refusal = "This graph was built during a run of the Trainer that has ended. Run forward again."
+        self._refusal = "This graph was built during a run that has ended. Run forward again."
 
 
 class _NoHigherDerivative(torch.autograd.Function):

@@ -22,7 +22,7 @@ and backward inside the optimizer's step, as its closure.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -44,6 +44,7 @@ from lightning_yafsdp.engine.generation import NoGradPasses
 from lightning_yafsdp.engine.grad_buffers import GradBuffers
 from lightning_yafsdp.engine.memory_budget import MemoryBudget
 from lightning_yafsdp.engine.mixed_precision import LowPrecisionGathers
+from lightning_yafsdp.engine.module_buffers import ModuleBuffers
 from lightning_yafsdp.engine.offload import Offload
 from lightning_yafsdp.engine.optimizer import OptimizerHooks
 from lightning_yafsdp.engine.optimizer_state import sharded_like
@@ -134,7 +135,7 @@ class Engine:
         policies = {layer.name: self._recompute_policy(position) for position, layer in enumerate(stack)}
         shared = state, self.weights, scheduler, self.backward, self._precision, self._no_grad, comm, parts
         self._layer_runners = [LayerRunner(layer, *shared, recompute=policies.get(layer.name)) for layer in self.layers]
-        self._module_buffers = module_buffers.track(module, comm)
+        self.module_buffers = module_buffers.track(module, comm)
         self._unsharded_params = UnshardedParams(module)
         self._batches = 0
         self.user_collectives = UserCollectives(context, scheduler, self.backward, comm)
@@ -149,6 +150,34 @@ class Engine:
     @contextmanager
     def step_method(self, batch: Any, *, training: bool, broadcast_buffers: bool) -> Iterator[None]:
         """Enclose one of the LightningModule's step methods, such as `training_step`."""
+        measuring = self.begin_step(
+            batch, training=training, buffers=self.module_buffers if broadcast_buffers else None
+        )
+        with self.calling_model(), measuring:
+            yield
+        if not training:
+            self.drain(RequestKind.STEP_END, "ending an evaluation step")
+
+    def begin_step(
+        self, batch: Any, *, training: bool, buffers: ModuleBuffers | None, may_differ: bool = False
+    ) -> AbstractContextManager[None]:
+        """Broadcast the `buffers`, and return what measures an evaluation step. With `may_differ`, the ranks meet only
+        if there is something to agree on."""
+        self.refresh()
+        self._no_grad.reset()
+        measuring = nullcontext() if self.budget is None else self.budget.begin_step(batch, training=training)
+        if not training:
+            self.broadcast_module_buffers(buffers)
+        elif may_differ and buffers is None and self.budget is None:
+            self.optimizer_hooks.begin_training_step()
+            self.scheduler.end_pass()
+            self.scheduler.begin_training_step([])
+        else:
+            self._begin_training_step(batch, buffers)
+        return measuring
+
+    def refresh(self) -> None:
+        """Between steps, act on what the user has changed, and on what the last step showed."""
         self.backward.track_backward_pass()
         for runner in self._layer_runners:
             runner.wrapper.renew()
@@ -157,12 +186,10 @@ class Engine:
             self.state.differences.check_assignments()
         if self._precision is not None:
             self._precision.begin_step()
-        self._no_grad.reset()
-        measuring = nullcontext() if self.budget is None else self.budget.begin_step(batch, training=training)
-        if training:
-            self._begin_training_step(batch, broadcast_buffers)
-        elif broadcast_buffers:
-            self.broadcast_module_buffers()
+
+    @contextmanager
+    def calling_model(self) -> Iterator[None]:
+        """Enclose code in which any value may depend on this rank's batch."""
         self.weights.write_back_escaped()
         self._unshard_escaped()
         # Gathering the root unit in the middle of forward would end that pass's schedule, and cost a negotiation.
@@ -172,12 +199,9 @@ class Engine:
         previous, communicator.caller = communicator.caller, Caller.MODEL
         communicator.has_taken_norm = False
         try:
-            with measuring:
-                yield
+            yield
         finally:
             communicator.caller = previous
-        if not training:
-            self.drain(RequestKind.STEP_END, "ending an evaluation step")
 
     def end_training_batch(self, *, more_to_come: bool) -> None:
         self.backward.track_backward_pass()
@@ -193,11 +217,11 @@ class Engine:
         else:
             self.scheduler.barrier("ending the last training batch")
 
-    def broadcast_module_buffers(self) -> None:
-        if self._module_buffers is not None:
-            description, has_changed = self._module_buffers.status()
+    def broadcast_module_buffers(self, buffers: ModuleBuffers | None) -> None:
+        if buffers is not None:
+            description, has_changed = buffers.status()
             if self.scheduler.barrier(f"broadcasting {description}", maxima=lambda: (has_changed,)).maxima[0]:
-                self._module_buffers.broadcast()
+                buffers.broadcast()
 
     def drain(self, kind: RequestKind, label: str) -> None:
         """Serve the other ranks until they are done too. After that, the caller may issue collectives of its own."""
@@ -215,7 +239,10 @@ class Engine:
                 param.grad = sharded_like(param, "grad", grad)
 
     def close(self, *, unshard: bool) -> None:
-        """Remove all hooks and free the buffers. Only `unshard`, which restores full parameters, needs other ranks."""
+        """Remove all hooks and free the buffers. Only `unshard`, which restores full parameters, needs other ranks.
+
+        No collective may be pending.
+        """
         self.patches.close()
         if self.budget is not None:
             self.budget.close()
@@ -226,8 +253,6 @@ class Engine:
         self._layer_runners.clear()
         self.state.context.communicator = self._after_run
         self.state.context.mark_written()
-        if unshard:
-            self.comm.join(Wait.MEMORY_IDLE)
         # A graph that the module keeps, as in a stored loss, still refers to these parts.
         self.weights.release()
         self.grads.release()
@@ -245,10 +270,10 @@ class Engine:
                 compat.refresh_flat_weights(module)
         self.state.release()
 
-    def _begin_training_step(self, batch: Any, broadcast_buffers: bool) -> None:
+    def _begin_training_step(self, batch: Any, buffers: ModuleBuffers | None) -> None:
         """One negotiation tells whether to broadcast the module's buffers, and whether to measure this batch."""
         label, buffers_changed = "starting a training step", False
-        if (buffers := self._module_buffers) is not None and broadcast_buffers:
+        if buffers is not None:
             description, buffers_changed = buffers.status()
             label += f" with {description}"
         is_new = self.budget is not None and self.budget.must_measure(batch)

@@ -154,7 +154,8 @@ class GradBuffers:
 
         # The sum is usually made in `.grad`. See Note [Sums of 16-bit gradients] and Note [Offload].
         total, scratch = shard.memory, None
-        if shard.is_16_bit and (not all_reduce or (accumulate and not shard.was_stepped)):
+        keeps_sum = shard.is_16_bit and (not all_reduce or (accumulate and not shard.was_stepped))
+        if keeps_sum and not flat.is_offloaded:
             total = shard.lasting_sum(load=accumulate)
         elif shard.is_16_bit or flat.is_offloaded:
             scratch = self._sum_for(flat)
@@ -174,7 +175,7 @@ class GradBuffers:
             if all_reduce:
                 self._all_reduce(flat, total)
         if flat.is_offloaded:
-            self._copy_out(flat, total)
+            self._copy_out(flat, total, keeps_sum=keeps_sum)
         if scratch is not None:
             scratch.last_job = shard.last_job
 
@@ -260,19 +261,15 @@ class GradBuffers:
         """This is rare: the last pass of an accumulation has not used the flat parameter on any rank."""
         shard = self.shards[flat]
         self._comm.join(Wait.REDUCED)
-        if shard.is_16_bit:
-            total = shard.lasting_sum(load=True)
-        else:
-            total = self._sum_for(flat).take(flat.plan.chunk, flat.plan.sum_dtype)
-            total.copy_(shard.memory, non_blocking=True)
+        shard.make_load(total := self._sum_for(flat).take(flat.plan.chunk, flat.plan.sum_dtype))()
         self._all_reduce(flat, total)
-        self._copy_out(flat, total)
+        self._copy_out(flat, total, keeps_sum=False)
         self._comm.join(Wait.REDUCED)
 
-    def _copy_out(self, flat: FlatParam, total: torch.Tensor) -> None:
+    def _copy_out(self, flat: FlatParam, total: torch.Tensor, *, keeps_sum: bool) -> None:
         shard, streams = self.shards[flat], self._comm.streams
         streams.wait_before("copy-out", shard.last_job, Wait.SUMMED)
-        work: Callable[[], Any] = partial(shard.memory.copy_, total, non_blocking=True)
+        work = shard.make_copy_out(total, keeps_sum=keeps_sum)
         shard.last_job = streams.submit("copy-out", flat.unit.name, work, reason=Wait.GRADIENT_WRITTEN)
 
     def _prepare_for_write(self, buffer: _Buffer, flat: FlatParam) -> None:
@@ -382,8 +379,9 @@ class GradBuffers:
         return [self._shared, self._buffer_of[self._state.root].memory, *(scratch.memory for scratch in scratches)]
 
     def fp32_sums(self) -> list[torch.Tensor]:
-        """See Note [Sums of 16-bit gradients]."""
-        return [shard.fp32_sum for shard in self.shards.values() if shard.fp32_sum is not None]
+        """Those on the device. See Note [Sums of 16-bit gradients]."""
+        sums = (shard.fp32_sum for flat, shard in self.shards.items() if not flat.is_offloaded)
+        return [total for total in sums if total is not None]
 
     def discard(self) -> None:
         """Forget the gradients of a backward pass that has failed."""
@@ -442,7 +440,7 @@ class GradShard:
 
     def move_to(self, memory: torch.Tensor) -> None:
         """Use other memory, which holds the same values."""
-        self.memory = memory
+        self.memory, self.fp32_sum, self._is_rounded_sum = memory, None, False
         for param, part in self._grads.items():
             with torch.inference_mode(False):
                 old, part.local = part.local, memory[param.slot.span.in_chunk(self._comm.shard_rank)]
@@ -461,23 +459,45 @@ class GradShard:
         for part in parts:
             if accumulate and not part.valid:
                 self._wait()
-                self._shard_of(part).tensor.zero_()
+                shard = self._shard_of(part)
+                shard.store(shard.load().zero_())
             part.passes, part.valid = (part.passes + 1 if part.valid else 1), True
         return accumulate
 
     def make_work(self, collective: Callable[[], None], total: torch.Tensor, *, load: bool) -> Callable[[], None]:
         """Return work that runs `collective`, which writes `total`, and leaves the result in the shard. With `load`,
         `total` first gets the shard's values. The caller must submit it."""
+        load_total = self.make_load(total)
         self._is_rounded_sum, self.was_stepped = total is self.fp32_sum, False
         if total is (memory := self.memory):
             return collective
 
         def work() -> None:
             if load:
-                total.copy_(memory, non_blocking=True)
+                load_total()
             collective()
             if memory.device == total.device:  # Otherwise another job copies it to the host.
                 memory.copy_(total)
+
+        return work
+
+    def make_load(self, total: torch.Tensor) -> Callable[[], Any]:
+        """Return work that gives a temporary sum the shard's values."""
+        if not (self._flat.is_offloaded and self._is_rounded_sum):
+            return partial(total.copy_, self.memory, non_blocking=True)
+        exact, rounded = self.fp32_sum, self.memory
+        return lambda: _keep_unchanged(total.copy_(exact, non_blocking=True), rounded)  # type: ignore[arg-type]
+
+    def make_copy_out(self, total: torch.Tensor, *, keeps_sum: bool) -> Callable[[], None]:
+        """Return work that copies a sum to the offloaded shard, and with `keeps_sum` to `fp32_sum` on the host too."""
+        if keeps_sum and self.fp32_sum is None:
+            self.fp32_sum = self._comm.host_memory.allocate(self.memory.numel(), torch.float32)
+        targets: list[Any] = [self.memory, self.fp32_sum] if keeps_sum else [self.memory]
+        self._is_rounded_sum = keeps_sum
+
+        def work() -> None:
+            for target in targets:
+                target.copy_(total, non_blocking=True)
 
         return work
 
@@ -499,11 +519,7 @@ class GradShard:
         total = self.fp32_sum
         if load:
             self._wait()
-            rounded = self.memory.to(total.device, non_blocking=True)
-            if self._is_rounded_sum:
-                torch.where(total.to(rounded.dtype) == rounded, total, rounded, out=total)
-            else:
-                total.copy_(rounded)
+            _keep_unchanged(total, self.memory) if self._is_rounded_sum else total.copy_(self.memory)
         return total
 
     def _take_over_users_changes(self, part: _ParamGrad) -> None:
@@ -543,6 +559,12 @@ class GradShard:
 
 def _bytes(flat: FlatParam) -> int:
     return flat.plan.numel * flat.grad_dtype.itemsize
+
+
+def _keep_unchanged(total: torch.Tensor, rounded: torch.Tensor) -> None:
+    """Give an fp32 sum the elements that the user has changed in its rounded copy."""
+    rounded = rounded.to(total.device, non_blocking=True)
+    torch.where(total.to(rounded.dtype) == rounded, total, rounded, out=total)
 
 
 def _local_part(grad: torch.Tensor, param: ParamState) -> torch.Tensor:

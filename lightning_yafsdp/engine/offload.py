@@ -31,7 +31,7 @@ from lightning_yafsdp.plan.budget import format_size
 from lightning_yafsdp.plan.layout import Plan
 from lightning_yafsdp.tensor import ShardedTensor
 from lightning_yafsdp.tensor.local_shard import LocalShard
-from lightning_yafsdp.tensor.subclasses import inner_tensors, is_wrapper
+from lightning_yafsdp.tensor.subclasses import inner_tensors, is_wrapper, map_inner
 
 
 class Offload:
@@ -131,8 +131,29 @@ class Offload:
             )
 
 
+def report_host_as_device(module: torch.nn.Module, optimizers: list[Optimizer]) -> None:
+    """After the run, make the offloaded tensors CPU tensors. Moving them to the CPU would take their memory twice."""
+
+    def on_host(tensor: Any) -> Any:
+        is_offloaded = isinstance(tensor, ShardedTensor) and tensor.local_shard.is_offloaded
+        return ShardedTensor.like(tensor, tensor.local_shard.tensor) if is_offloaded else tensor
+
+    for param in module.parameters():
+        if (moved := on_host(param)) is not param:
+            grad, param.grad, param.data = param.grad, None, moved
+            param.grad = None if grad is None else on_host(grad).cpu()
+    for entries in (entries for optimizer in optimizers for entries in optimizer.state.values()):
+        for key, value in entries.items() if isinstance(entries, dict) else ():
+            if any(isinstance(leaf, ShardedTensor) and leaf.local_shard.is_offloaded for leaf in _leaves(value)):
+                entries[key] = map_inner(value, lambda _, t: on_host(t).cpu()) if is_wrapper(value) else on_host(value)
+
+
+def _leaves(tree: Any) -> list[Any]:
+    leaves = tree_leaves(tree)
+    return leaves + [inner for leaf in leaves if is_wrapper(leaf) for _, inner in inner_tensors(leaf)]
+
+
 def _state_shards(state: ShardedModelState) -> Iterator[LocalShard]:
-    leaves: list[Any] = tree_leaves([list(optimizer.state.values()) for optimizer in state.optimizers])
-    leaves += [inner for leaf in leaves if is_wrapper(leaf) for _, inner in inner_tensors(leaf)]
+    leaves = _leaves([list(optimizer.state.values()) for optimizer in state.optimizers])
     shards = (leaf.local_shard for leaf in leaves if isinstance(leaf, ShardedTensor))
     return (shard for shard in dict.fromkeys(shards) if not shard.is_parameter)

@@ -85,6 +85,9 @@ class OptimizerHooks:
                 compat.run_first_after_step(optimizer, self._post_step),
             ]
 
+    def updates_shards(self, optimizer: Optimizer) -> bool:
+        return any(optimizer is known for known in self._state.optimizers) or bool(self._params_of(optimizer))
+
     def _stepper_for(self, optimizer: Optimizer) -> Stepper | None:
         """Raise if the optimizer cannot step on this run's shards."""
         if not self._params_of(optimizer):

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils import checkpoint
 
 from lightning_yafsdp import _torch_compat as compat
+from lightning_yafsdp.comm.errors import SEE_COMPATIBILITY
 from lightning_yafsdp.engine.backward import BackwardHooks
 from lightning_yafsdp.engine.forward import LayerRunner
 from lightning_yafsdp.engine.unsharded_param import UnshardedParam, sharded_param_of
@@ -92,6 +93,11 @@ def _become_plain_optimizer(
     overlap_with_ddp: bool = False,
     **defaults: Any,
 ) -> None:
+    if type(self).__module__ != "torch.distributed.optim.zero_redundancy_optimizer":
+        raise ValueError(
+            f"{type(self).__name__} is a ZeroRedundancyOptimizer with code of its own, and the state is sharded "
+            f"already. Derive it from {optimizer_class.__name__} instead. {SEE_COMPATIBILITY}"
+        )
     plain = optimizer_class(params, **defaults)
     self.__class__, self.__dict__ = type(plain), vars(plain) | {"consolidate_state_dict": already_sharded}
 

@@ -27,7 +27,7 @@ from lightning_yafsdp.tensor.local_shard import LocalShard
 from lightning_yafsdp.tensor.subclasses import is_wrapper
 
 _ALIGNMENT = 64  # bytes, of each tensor in a staging buffer
-_MOST_TENSORS = 16  # of one piece: weights, gradients and state
+_PADDING = 16 * _ALIGNMENT  # enough for all tensors of one piece
 
 
 @dataclass(eq=False, slots=True)
@@ -56,7 +56,8 @@ class Stepper:
 
     def bytes_per_element(self, group: dict[str, Any]) -> float:
         """How much state the optimizer will create. A step on two elements tells."""
-        tensor = torch.zeros(2, dtype=group["params"][0].dtype if group["params"] else None, device="cpu")
+        dtype = next((param.dtype for param in group["params"] if param.requires_grad), None)
+        tensor = torch.zeros(2, dtype=dtype, device="cpu")
         tensor.grad = torch.zeros_like(tensor)
         plain = {"params": [tensor], "lr": float(group["lr"]), "foreach": False, "fused": False, "capturable": False}
         probe = type(self.optimizer).__new__(type(self.optimizer))
@@ -152,7 +153,7 @@ class PiecewiseUpdate:
         return self._comm.streams.submit("copy-out", "the optimizer's results", work, reason=Wait.UPDATED)
 
     def _rounds(self) -> Iterator[_Round]:
-        """A round has no more bytes than a staging buffer, offloaded or not, which also bounds the temporaries."""
+        """Under offload, a round has no more bytes than a staging buffer, which also bounds the temporaries."""
         buffers: list[Any] = self._offload.staging if self._offload else [None, None]
         capacity = len(buffers[0]) if self._offload else 1 << 62
         round_, room = _Round(buffers[0]), capacity
@@ -163,17 +164,15 @@ class PiecewiseUpdate:
                 round_.pieces.append(piece)
                 continue
             grad, size = self._prepare(group, position, param)
-            rest = range(param.local_shard.memory.numel())
-            while True:
-                count = int(max(0, room - _MOST_TENSORS * _ALIGNMENT) / size) // BLOCK * BLOCK
-                if count or not rest:
-                    piece, rest = Piece(group, position, param, rest[:count]), rest[count:]
-                    self._add(round_, piece, grad)
-                    room -= int(len(piece.elements) * size) + _MOST_TENSORS * _ALIGNMENT * bool(piece.elements)
-                if not rest:
-                    break
-                yield round_
-                round_, room = _Round(buffers[round_.staging is buffers[0]]), capacity
+            # Pieces have few different lengths, because torchao compiles its step for each.
+            local = range(param.local_shard.memory.numel())
+            length = int((capacity - _PADDING) / size) // BLOCK * BLOCK
+            for elements in [local[start : start + length] for start in local[::length]] or [local]:
+                if (needed := int(len(elements) * size) + _PADDING * bool(elements)) > room:
+                    yield round_
+                    round_, room = _Round(buffers[round_.staging is buffers[0]]), capacity
+                self._add(round_, Piece(group, position, param, elements), grad)
+                room -= needed
         if round_.pieces:
             yield round_
 

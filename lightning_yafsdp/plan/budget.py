@@ -8,11 +8,11 @@ from dataclasses import dataclass
 # This covers what a count of tensors misses: the allocator's rounding and the kernels' workspaces.
 HEADROOM = 1.04
 
-_SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d\d?)?)\s*(?:([kmgt])(i?)b|b|bytes)?")
+_SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d\d?)?)\s*(?:([kmgt])(i?)b?|b|bytes)?")
 
 
 def parse_size(size: object, option: str) -> int:
-    """Return the bytes in a number, or in text such as "70GiB", "70GB" or "70 gib"."""
+    """Return the bytes in a number, or in text such as "70GiB", "70GB", "70Gi" or "70G"."""
     match = None if isinstance(size, bool) else _SIZE.fullmatch(str(size).strip().lower())
     if match:
         number, prefix, binary = match.groups()

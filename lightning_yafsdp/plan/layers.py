@@ -27,6 +27,10 @@ class Layer:
         return [self.module] if self.contains_layers else list(self.module.modules())
 
 
+class Models(nn.ModuleDict):
+    """Several models that share a run. A pattern of the option `layers` matches the names within each."""
+
+
 def find_layers(root: nn.Module, choice: LayerChoice | None = None) -> list[Layer]:
     """Return the stacked layers, which never nest, and the modules that hold other parameters, in the model's order."""
     stacked = set(_stack_members(root) if choice is None else _chosen(root, choice))
@@ -98,6 +102,8 @@ def _is_nested_stack(member: nn.Module, size: int, total: int) -> bool:
 
 def _chosen(root: nn.Module, choice: LayerChoice) -> Iterator[nn.Module]:
     candidates = [(name, module) for name, module in root.named_modules() if name and _size(module)]
+    if isinstance(root, Models):
+        candidates = [(name.partition(".")[2], module) for name, module in candidates if "." in name]
     for wanted in choice:
         matches = [module for name, module in candidates if _matches(wanted, name, module) and _is_callable(module)]
         if not matches:

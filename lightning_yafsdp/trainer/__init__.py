@@ -1,4 +1,4 @@
-"""The adapter between Lightning's Trainer and the runtime. No other subpackage imports Lightning.
+"""The adapter between Lightning's Trainer and the runtime. Only the adapters import Lightning.
 
 Its modules import each other as `from lightning_yafsdp.trainer.<module> import ...`, the form that pl.py redirects.
 """

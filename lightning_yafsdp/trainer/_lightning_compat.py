@@ -1,4 +1,4 @@
-"""Every private name of Lightning that the package uses, except the methods that the table in patches.py lists."""
+"""Every private name of the Trainer and of Hydra that the package uses, except the methods that patches.py lists."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -95,8 +95,26 @@ def average_of(callback: Any) -> Any:
 
 
 def device_for_average(callback: Any) -> torch.device | None:
-    """Where a StochasticWeightAveraging is going to move its module, unless that is the model's device."""
-    return callback._device and torch.device(callback._device)
+    """The device that the user has given either callback."""
+    return None if callback._device is None else torch.device(callback._device)
+
+
+@contextmanager
+def without_device_for_average(callback: Any) -> Iterator[None]:
+    device, callback._device = callback._device, None
+    try:
+        yield
+    finally:
+        callback._device = device
+
+
+def hydra_config_loader() -> Any:
+    """The class that composes Hydra's configs, or None in a release that has moved it."""
+    try:
+        from hydra._internal.config_loader_impl import ConfigLoaderImpl
+    except ImportError:
+        return None
+    return ConfigLoaderImpl
 
 
 def signal_connector(trainer: Trainer) -> Any:

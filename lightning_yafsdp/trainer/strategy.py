@@ -1,7 +1,6 @@
 """`YaFSDPStrategy`, which passes the Trainer's hooks on to the runtime and its engine."""
 
 import inspect
-import pickle
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
@@ -27,15 +26,15 @@ from lightning_yafsdp import deferred_init
 from lightning_yafsdp.checkpoint.manager import has_sharded_tensors
 from lightning_yafsdp.comm.errors import SEE_COMPATIBILITY
 from lightning_yafsdp.engine.engine import Engine
+from lightning_yafsdp.engine.offload import report_host_as_device
 from lightning_yafsdp.engine.patches import already_sharded
 from lightning_yafsdp.options import Options, RunSettings, refusing_unknown_options
-from lightning_yafsdp.plan import summary
 from lightning_yafsdp.plan.layout import AUTOCAST_DTYPES
 from lightning_yafsdp.plan.mesh import Mesh
 from lightning_yafsdp.runtime import Runtime
 from lightning_yafsdp.tensor import ShardedTensor
 from lightning_yafsdp.trainer._lightning_compat import StrategyBase, check_lightning, optimizers_to_device
-from lightning_yafsdp.trainer.averaging import shard_averages
+from lightning_yafsdp.trainer.averaging import copy_on_the_host, shard_averages
 from lightning_yafsdp.trainer.ddp_wrapper import DDPWrapper
 from lightning_yafsdp.trainer.launcher import Launcher
 from lightning_yafsdp.trainer.loop_patches import LoopPatches, resume_as_rank_zero_does
@@ -62,7 +61,7 @@ class YaFSDPStrategy(StrategyBase):
         transport: ``"auto"`` lets the CPU ranks of one node share memory. ``"collectives"`` always uses the backend.
         checkpoint_format: ``"file"``, one ordinary .ckpt, or ``"distributed"``, a torch.distributed.checkpoint folder.
         async_checkpoint: Write checkpoints while training goes on.
-        timeout: How long a rank waits for the others, in seconds or as a timedelta (``"h:mm:ss"`` in YAML).
+        timeout: How long a rank waits for the others, in seconds, as a timedelta, or as ``"30m"`` or ``"h:mm:ss"``.
         process_group_backend: By default, NCCL on CUDA and gloo on the CPU.
         start_method: How Lightning starts the ranks, unless torchrun or SLURM did.
         broadcast_buffers: Broadcast rank 0's module buffers before a step, whenever DDP does.
@@ -88,7 +87,7 @@ class YaFSDPStrategy(StrategyBase):
         transport: Literal["auto", "collectives"] = "auto",
         checkpoint_format: Literal["file", "distributed"] = "file",
         async_checkpoint: bool = False,
-        timeout: float | timedelta = 1800,
+        timeout: float | timedelta | str = 1800,
         process_group_backend: str | None = None,
         start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
         broadcast_buffers: bool = True,
@@ -132,7 +131,8 @@ class YaFSDPStrategy(StrategyBase):
         # The other package's Trainer refuses this object, and quotes this in its error.
         if DDPStrategy.__module__.startswith("pytorch_lightning"):
             return f"<{type(self).__name__} for pytorch_lightning; for lightning, import it from lightning_yafsdp>"
-        return f"<{type(self).__name__} for lightning; for pytorch_lightning, import it from lightning_yafsdp.pl>"
+        others = "for pytorch_lightning, import it from lightning_yafsdp.pl; for Fabric, from lightning_yafsdp.fabric"
+        return f"<{type(self).__name__} for lightning; {others}>"
 
     # Set-up and teardown
 
@@ -144,18 +144,15 @@ class YaFSDPStrategy(StrategyBase):
 
     @override
     def setup_environment(self) -> None:
-        if self.root_device.type not in ("cpu", "cuda"):
-            raise ValueError(f'YaFSDP does not run on {self.root_device.type}. Use accelerator="cuda" or "cpu".')
         check_lightning(self)
-        self._runtime.reset()
         assert self.cluster_environment is not None
         self.set_world_ranks()
         cluster = self.global_rank, self.world_size, self.num_nodes, self.cluster_environment.main_address
-        with self._runtime.forming_default_group(*cluster, self._chosen_backend()):
+        with self._runtime.starting(self.root_device, self._chosen_backend(), *cluster):
             super().setup_environment()
-        self._runtime.start(self.root_device, self._chosen_backend())
         if self.lightning_module is not None:
             resume_as_rank_zero_does(self.lightning_module.trainer, self._runtime)
+            copy_on_the_host(self.lightning_module.trainer, self._runtime.patches)
 
     @contextmanager
     @override
@@ -170,7 +167,7 @@ class YaFSDPStrategy(StrategyBase):
         self.accelerator.setup(trainer)
         engine, is_fitting = self._shard(), trainer.state.fn == TrainerFn.FITTING
         if self._runtime.options.broadcast_buffers or not is_fitting:
-            engine.broadcast_module_buffers()
+            engine.broadcast_module_buffers(engine.module_buffers)
         self._broadcast_buffers_next = is_fitting
         self._loop_patches = self._loop_patches or LoopPatches(trainer, self._runtime)
         self._runtime.patches.callback(setattr, self, "_loop_patches", None)
@@ -178,12 +175,7 @@ class YaFSDPStrategy(StrategyBase):
             self.model = DDPWrapper(trainer.lightning_module, self._runtime)
             self.setup_optimizers(trainer)
             optimizers_to_device(self.optimizers, self.root_device)  # An earlier run left their state on the CPU.
-            recomputed = None if engine.budget else engine.num_recomputed
-            rank_zero_info(summary.describe(engine.plan, engine.layers, engine.comm.mesh, engine.num_kept, recomputed))
-            if engine.offload is not None:
-                rank_zero_info(summary.describe_offload(engine.offload.option))
-            if advice := summary.advice(engine.plan, engine.num_kept):
-                rank_zero_warn(advice)
+            self._runtime.describe(rank_zero_info, rank_zero_warn)
         self.setup_precision_plugin()
 
     @override
@@ -215,6 +207,8 @@ class YaFSDPStrategy(StrategyBase):
         self._runtime.stop(self.barrier)
         module = self.model = self.lightning_module
         can_move = module is None or all(map(_can_move, (*module.parameters(), *module.buffers())))
+        if module is not None and can_move and self._runtime.options.cpu_offload:
+            report_host_as_device(module, self.optimizers)
         with nullcontext() if can_move else self._without_module():
             super().teardown()
 
@@ -235,9 +229,7 @@ class YaFSDPStrategy(StrategyBase):
         return engine
 
     def _mesh(self) -> Mesh:
-        asked = self._runtime.options.shard_size
-        shard_size = self.num_processes if asked == "node" else asked or self.world_size
-        return Mesh(world_size=self.world_size, shard_size=shard_size, node_size=self.num_processes)
+        return self._runtime.options.mesh(self.world_size, self.num_processes)
 
     def _global_step(self) -> int:
         return 0 if self.lightning_module is None else self.lightning_module.global_step
@@ -319,28 +311,16 @@ class YaFSDPStrategy(StrategyBase):
 
     @override
     def broadcast(self, obj: T, src: int = 0) -> T:
-        if self._runtime.engine is None or not self._runtime.allows_collectives():
-            return self._runtime.collective("calling broadcast", partial(super().broadcast, obj, src), fallback=obj)
-        # Pickling gathers sharded tensors, which needs the other ranks, so it comes before the collective.
-        broadcast = partial(super().broadcast, pickle.dumps(obj) if self.global_rank == src else None, src)
-        pickled = self._runtime.collective("calling broadcast", broadcast, fallback=None)
-        return obj if pickled is None or self.global_rank == src else pickle.loads(pickled)
+        return self._runtime.broadcast(obj, partial(super().broadcast, src=src), is_source=self.global_rank == src)
 
     @override
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        if not isinstance(tensor, Tensor):
-            return tensor
         label = "calling reduce, as `self.log(sync_dist=True)` does"
-        return self._runtime.collective(
-            label, partial(super().reduce, tensor, group, reduce_op), fallback=tensor, group=group
-        )
+        return self._runtime.all_reduce(label, tensor, group, partial(super().reduce, reduce_op=reduce_op))
 
     @override
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        if isinstance(tensor, ShardedTensor):  # An op that autograd records gives a full tensor too.
-            tensor = tensor.clone() if tensor.requires_grad and torch.is_grad_enabled() else tensor.unsharded()
-        all_gather = partial(super().all_gather, tensor, group, sync_grads)
-        return self._runtime.collective("calling all_gather", all_gather, fallback=tensor[None], group=group)
+        return self._runtime.all_gather(tensor, group, partial(super().all_gather, sync_grads=sync_grads))
 
     # Checkpoints
 

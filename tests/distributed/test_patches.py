@@ -91,7 +91,10 @@ def test_the_manual_has_the_same_table():
     )
     rows = re.findall(r"^\| `([^`]*)` \|.*\| ([^|]*) \|$", text, re.MULTILINE)
     assert rows == [(patch.target, patch.undone.value) for patch in Patch]
-    assert [patch for patch in Patch if patch.undone is Undone.NEVER] == [Patch.DYNAMO_SKIP_LIST]
+    assert [patch for patch in Patch if patch.undone is Undone.NEVER] == [
+        Patch.DYNAMO_SKIP_LIST,
+        Patch.LOAD_HYDRA_CONFIG,
+    ]
 
 
 def lose_a_name_of_torch():

@@ -18,6 +18,7 @@ from text_files import TextError
 from token_data import TokenData
 
 WORDS = ["<s>", "</s>", "?", "user", "assistant", "one", "two", "three", "four", "пять"]
+QLORA = pytest.param(["--lora-rank=2", "--quantize"], marks=pytest.mark.slow)
 TEMPLATE = (
     "{% if messages[0].role != 'user' %}{{ raise_exception('the user speaks first') }}{% endif %}"
     "<s> {% for m in messages %}{{ m.role }} {{ m.content }} </s> {% endfor %}"
@@ -56,8 +57,11 @@ def logged(output, name):
     return {int(row["step"]): float(row[name]) for text in texts for row in csv.DictReader(text) if row.get(name)}
 
 
-@pytest.mark.parametrize("lora", [[], ["--lora-rank=2"]], ids=["full", "lora"])
+@pytest.mark.parametrize("lora", [[], ["--lora-rank=2"], QLORA], ids=["full", "lora", "qlora"])
 def test_it_equals_ddp_resumes_and_exports(tmp_path, monkeypatch, pretrained, data, lora):
+    # On some CPUs an evaluation would repack DDP's weights for good, and cut them off from backward.
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", bool)
+
     def run(output, *more):
         short = ["--accelerator=cpu", "--steps=5", "--eval-every=2", "--sequence-length=8", "--learning-rate=0.01"]
         finetune.main([str(pretrained), data, f"--output={tmp_path / output}", *short, *lora, *more])
@@ -99,7 +103,8 @@ def test_it_equals_ddp_resumes_and_exports(tmp_path, monkeypatch, pretrained, da
     tokens = read_tokens(data, AutoTokenizer.from_pretrained(export), "text", "utf-8")
     samples = TokenData(tokens, data, 8, 1, 0.05, 0).validation[:]
     with torch.no_grad():
-        assert float(next_token_loss(model(samples[:, :-1]).logits, samples[:, 1:])) == pytest.approx(after, rel=1e-5)
+        loss = float(next_token_loss(model(samples[:, :-1]).logits, samples[:, 1:]))
+    assert loss == pytest.approx(after, rel=0.05 if "--quantize" in lora else 1e-5)  # The base is not quantized here.
 
 
 def test_each_document_has_one_start_and_one_end_token(tmp_path, pretrained):

@@ -117,6 +117,22 @@ L.Trainer(accelerator="cpu", devices=2, strategy=strategy, limit_train_batches=3
 )
 """
 
+FABRIC = """
+import lightning as L
+import torch
+
+import lightning_yafsdp
+
+fabric = L.Fabric(accelerator="cpu", devices=2, strategy="yafsdp")
+fabric.launch()
+model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3)))
+model, optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters()))
+for _ in range(3):
+    fabric.backward(model(torch.ones(4)).sum())
+    optimizer.step()
+fabric.save("fabric.ckpt", {"model": model, "optimizer": optimizer})
+"""
+
 MODEL = """
 from torch import nn
 
@@ -131,6 +147,10 @@ def test_it_trains_exports_and_plans_without_any_extra(from_wheel, tmp_path):
     run(programs / "python", "-c", TRAIN, cwd=tmp_path)
     saved = torch.load(tmp_path / "trained.ckpt")
     assert saved["global_step"] == 3
+
+    (tmp_path / "loop.py").write_text(FABRIC)
+    run(programs / "python", "loop.py", cwd=tmp_path)
+    assert torch.load(tmp_path / "fabric.ckpt")["optimizer"]["state"][0]["step"] == 3
 
     run(programs / "yafsdp", "export", "trained.ckpt", "exported", cwd=tmp_path)
     exported = (tmp_path / "exported/model.safetensors").read_bytes()

@@ -21,6 +21,7 @@ from ranks import make_trainer, run_ranks
 LLAMA = {"model_type": "llama", "hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 4}
 LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 8192, "tie_word_embeddings": True}
 GPT2 = {"model_type": "gpt2", "n_embd": 64, "n_head": 2, "n_layer": 2, "n_positions": 8192, "vocab_size": 64}
+WHISPER = {"model_type": "whisper", "d_model": 48, "encoder_layers": 1, "decoder_layers": 1, "is_encoder_decoder": True}
 TINY = "llama:Llama --set depth=1"
 
 
@@ -166,6 +167,54 @@ def test_a_mixture_of_experts_is_traced(plan):
     assert two["yafsdp"]["activations"] - one["yafsdp"]["activations"] > 3 * 4096 * 704 * 4
 
 
+def test_the_configs_own_architecture_is_built_and_named(plan):
+    config = GPT2 | {"pad_token_id": 1}
+    assert plan(config, table=True).startswith("GPT2LMHeadModel: ")
+    for name in ("GPT2ForSequenceClassification", "GPT2Model"):
+        assert plan(config | {"architectures": [name]})["architecture"] == name
+
+
+def test_a_name_on_the_hub_needs_only_its_config(plan, tmp_path, monkeypatch):
+    def download(name, allow_patterns):
+        assert (name, allow_patterns) == ("org/model", ["config.json"])
+        return tmp_path
+
+    expected = plan(GPT2, "--memory 80Gi")
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert plan("org/model", "--memory 80GiB") == expected
+
+
+def test_offload_and_eight_bits_move_and_shrink_the_state(plan):
+    plain, state, everything, small = (
+        plan(LLAMA, more)["yafsdp"]
+        for more in ("", "--cpu-offload optimizer", "--cpu-offload true --average cpu", "--optimizer adamw-8bit")
+    )
+    assert (state["host"], state["optimizer_state"]) == (pytest.approx(plain["optimizer_state"], abs=9), 0)
+    assert everything["host"] == pytest.approx(5 * plain["weights"], rel=0.01) and not everything["weights"]
+    assert small["optimizer_state"] == pytest.approx(plain["optimizer_state"] / 4, rel=0.03)
+    assert not plan(LLAMA, "--cpu-offload true --host-memory 20MB")["fits"]
+    assert "A node needs" in plan(LLAMA, "--cpu-offload true", table=True)
+
+
+def test_auto_offloads_only_what_does_not_fit(plan):
+    deep = LLAMA | {"num_hidden_layers": 16, "vocab_size": 64}
+    least = plan(deep)["least_memory"]
+    roomy, tight = (plan(deep, f"--cpu-offload auto --memory {int(share * least)}") for share in (3, 0.9))
+    assert roomy["yafsdp"]["host"] == 0 < tight["yafsdp"]["host"] < least / 2
+    assert tight["fits"] and tight["options"]["cpu_offload"] == "auto"
+
+
+def test_adapters_a_quantized_base_and_a_reference_model(plan):
+    full, lora, qlora, both = (
+        plan(LLAMA | {"vocab_size": 64}, more)
+        for more in ("", "--lora-rank 4", "--lora-rank 4 --quantize nf4-dq", "--reference-model")
+    )
+    assert lora["yafsdp"]["gradients"] == pytest.approx(2 * (lora["parameters"] - full["parameters"]), rel=0.05)
+    assert qlora["parameters"] == lora["parameters"] and qlora["yafsdp"]["weights"] < 0.17 * lora["yafsdp"]["weights"]
+    assert both["yafsdp"]["weights"] == pytest.approx(2 * full["yafsdp"]["weights"], rel=0.01)
+    assert both["yafsdp"]["optimizer_state"] == pytest.approx(full["yafsdp"]["optimizer_state"], rel=0.01)
+
+
 def images(width):
     print("This output must stay out of the JSON")
     model = nn.Sequential(*(nn.Sequential(nn.Conv2d(width, width, 3), nn.BatchNorm2d(width)) for _ in range(3)))
@@ -196,7 +245,20 @@ class Branching(nn.Embedding):
 @pytest.mark.parametrize(
     ("model", "more", "message"),
     [
-        ("meta-llama/Llama-2-70b-hf", "", "There is no file meta-llama/Llama-2-70b-hf"),
+        ("./no/such/folder", "", "There is no file ./no/such/folder"),
+        (WHISPER, "", "whisper is not a language model"),
+        (
+            WHISPER | {"architectures": ["WhisperForConditionalGeneration"]},
+            "",
+            "ConditionalGeneration takes input_feat",
+        ),
+        (LLAMA, "--set num_hidden_layers=1000000", "num_hidden_layers=1000000 is not allowed.* to 1,024.$"),
+        (LLAMA | {"hidden_size": 10**12}, "", "hidden_size=1000000000000 is not allowed"),
+        ("llama:Llama --set depth=-1", "", "depth=-1 is not allowed"),
+        (TINY, "--ranks 99999999999", "over the limit of 1,048,576.$"),
+        (TINY, f"--tokens {10**30}", "over the limit"),
+        (TINY, "--quantize nf4", "Add --lora-rank"),
+        (TINY, "--cpu-offload true --gpu h100", "Leave --gpu out"),
         (str(Path(__file__).parent), "", "Could not read .*config.json: No such file"),
         (__file__, "", "write file.py:name"),
         (b'{"model_type": "llama",\n}', "", "not valid JSON: .* at line 2"),
@@ -206,7 +268,7 @@ class Branching(nn.Embedding):
         ({"model_type": "lama"}, "", "'lama', which transformers .* does not know.* mean llama"),
         ({"model_type": "vit"}, "", "vit is not a language model"),
         (LLAMA | {"hidden_size": "wide"}, "", "Could not build a model from"),
-        (LLAMA | {"quantization_config": {"bits": 4}}, "", "quantized weights"),
+        (LLAMA | {"quantization_config": {"bits": 4}}, "", "takes --quantize"),
         (LLAMA, "--set num_hiden_layers=2", "Did you mean num_hidden_layers"),
         ("no_such_module:build", "", "Could not import no_such_module"),
         ("llama:Alpaca", "", "llama has no attribute named Alpaca"),

@@ -1,5 +1,6 @@
 """`cpu_offload`: the numbers are those without it, the device holds only buffers, and no copy races with a kernel."""
 
+import json
 from contextlib import contextmanager, nullcontext
 from unittest import mock
 
@@ -11,6 +12,7 @@ from torch import nn
 import devices
 import simulated_gpu
 from lightning_yafsdp import YaFSDPStrategy
+from lightning_yafsdp.cli.main import main
 from lightning_yafsdp.comm.accelerator import AcceleratorStreams
 from lightning_yafsdp.comm.streams import Wait
 from lightning_yafsdp.trainer.strategy import runtime_of
@@ -26,6 +28,7 @@ class WithAdam(Evaluated):
     make = staticmethod(lambda params: torch.optim.AdamW(params, lr=0.01, eps=1e-3))
 
     def build(self):
+        self.codes = nn.Parameter(torch.ones(3, dtype=torch.uint8), requires_grad=False)
         self.blocks[2].down.requires_grad_(False)
         self.blocks.append(nn.Sequential(nn.Linear(12, 2001), nn.Tanh(), nn.Linear(2001, 12)))
 
@@ -142,10 +145,12 @@ class Deep(L.LightningModule):
         return torch.optim.AdamW(self.parameters(), fused=True)
 
 
-def fit_deep(tokens=2, module=None, **options):
+def fit_deep(tokens=2, module=None, trainer=None, **options):
     data = torch.utils.data.DataLoader(list(torch.ones(4, tokens, Deep.WIDTH)), batch_size=None)
     with mock.patch("lightning_yafsdp.plan.layout.MAX_SHARED_NUMEL", 0):
-        quiet_trainer(YaFSDPStrategy(**options), gradient_clip_val=1).fit(module := module or Deep(), data)
+        quiet_trainer(YaFSDPStrategy(**options), gradient_clip_val=1, **trainer or {}).fit(
+            module := module or Deep(), data
+        )
     return module
 
 
@@ -166,6 +171,49 @@ def test_a_model_that_runs_out_of_memory_trains_with_it():
             fit_deep()
 
     run_ranks(work)
+
+
+def test_the_sums_of_accumulated_bf16_gradients_are_offloaded_and_exact():
+    def work():
+        arguments = {"precision": "bf16-true", "accumulate_grad_batches": 2}
+        once = fit_deep(cpu_offload=True, trainer={"precision": "bf16-true"})
+        offloaded, plain = (fit_deep(cpu_offload=option, trainer=arguments) for option in (True, False))
+        torch.testing.assert_close(offloaded.state_dict(), plain.state_dict(), rtol=0, atol=0)
+        assert offloaded.peak < 1.3 * once.peak
+
+    run_ranks(work)
+
+
+def test_the_end_of_a_run_does_not_copy_the_host_memory():
+    class Notes(Deep):
+        def addresses(self):
+            state = self.trainer.optimizers[0].state.values()
+            return [entries["exp_avg"].local_shard.memory.data_ptr() for entries in state]
+
+        def on_train_end(self):
+            self.before = self.addresses()
+
+    def work():
+        module = fit_deep(module=Notes(), cpu_offload=True)
+        assert module.addresses() == module.before
+
+    run_ranks(work)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("option", ["optimizer", "true"])
+def test_the_plan_is_near_the_measured_peak(option, capsys):
+    arguments = "--ranks 2 --tokens 64 --precision 32-true --memory 1GB --json --cpu-offload"
+    with mock.patch("lightning_yafsdp.plan.layout.MAX_SHARED_NUMEL", 0):
+        main(["plan", f"{__file__}:for_planner", *arguments.split(), option])
+    report = json.loads(capsys.readouterr().out)
+    peak = run_ranks(lambda: fit_deep(64, **report["options"]).peak)[0]
+    print(f"planned / measured: {report['yafsdp']['peak'] / peak:.3f}")
+    assert report["yafsdp"]["peak"] == pytest.approx(peak, rel=0.1)
+
+
+def for_planner():
+    return Deep(), lambda module, tokens: module.training_step(torch.ones(tokens.numel(), Deep.WIDTH))
 
 
 def test_auto_offloads_only_what_the_budget_demands():

@@ -7,6 +7,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import devices
 from lightning_yafsdp import YaFSDPStrategy
+from lightning_yafsdp.checkpoint.lazy import LazyTensor
 from lightning_yafsdp.tensor.subclasses import inner_tensors, is_wrapper
 from parity_suite import Lit, Suite, batches, quiet_trainer, see
 from ranks import run_ranks
@@ -42,6 +43,12 @@ class Quantizing(Lit):
 
     def training_step(self, *_):
         return sum(layer(self.global_step) for layer in self.layers)
+
+    def on_load_checkpoint(self, checkpoint):
+        """No rank reads all of a moment."""
+        for value in checkpoint["optimizer_states"][0]["state"][1].values():
+            parts = dict(inner_tensors(value)).values() if is_wrapper(value) else [value]
+            assert all(type(part) is LazyTensor for part in parts if getattr(part, "dtype", None) == torch.uint8)
 
     def configure_optimizers(self):
         return OPTIMIZERS[self.name](self.parameters())
@@ -90,6 +97,7 @@ def test_the_state_is_that_of_one_process_across_rank_counts_and_formats(name, t
 
 def test_what_cannot_step_on_blocks_is_refused():
     refused = {
+        "with code of its own": lambda params: type("Own", (ZeroRedundancyOptimizer,), {})(params, torch.optim.Adam),
         "LAMB8bit": lambda params: bitsandbytes.optim.LAMB8bit(params),
         "AdamW4bit": torchao.AdamW4bit,
         "AdamW8bit": lambda params: torchao.AdamW8bit(params, block_size=128),

@@ -34,11 +34,13 @@ OPTIONS = {
     "process_group_backend": None,
     "start_method": "popen",
     "transport": "auto",
+    "cpu_offload": False,
 }
 COMMANDS = {
     "plan": "ranks tokens memory precision sequence-length shard-size optimizer layers set json "
-    "param-dtype reduce-dtype gpus-per-node gpu network",
-    "export": "dtype strip-prefix",
+    "param-dtype reduce-dtype gpus-per-node gpu network cpu-offload host-memory lora-rank quantize reference-model "
+    "average",
+    "export": "dtype strip-prefix base max-shard-size lora-alpha adapter-config merge",
 }
 SCRIPTS = {
     "bench.py": "scenarios contenders accelerator ranks preset depth sequence-length batch-size rounds warm-up steps "
@@ -48,7 +50,7 @@ SCRIPTS = {
     "bench_scale.py": "layers",
     "bench_timeline.py": "only layers",
     "finetune.py": "output lora-rank learning-rate steps batch-size accumulate sequence-length eval-every eval-batches "
-    "validation-share field encoding seed strategy options accelerator devices nodes precision",
+    "validation-share field encoding seed strategy options accelerator devices nodes precision quantize",
 }
 PLAN_KEYS = (
     "parameters layers units ranks batch_shape precision memory fits least_memory recomputed_layers kept_units options "
@@ -94,6 +96,14 @@ def test_the_strategy_and_the_monitor(package, lightning):
     assert type(lightning.Trainer(strategy="ddp_yafsdp", accelerator="cpu").strategy) is package.YaFSDPStrategy
     assert package.YaFSDPStrategy(broadcast_buffers=False, find_unused_parameters=True)
     assert issubclass(package.CommunicationMonitor, lightning.Callback)
+
+
+def test_fabrics_strategy_has_the_same_options():
+    ours, trainers = defaults(lightning_yafsdp.fabric.YaFSDPStrategy), defaults(lightning_yafsdp.YaFSDPStrategy)
+    assert (ours.pop("precision"), ours) == (trainers.pop("precision_plugin"), trainers)
+    assert type(L.Fabric(strategy="yafsdp", accelerator="cpu").strategy) is lightning_yafsdp.fabric.YaFSDPStrategy
+    with pytest.raises(ValueError, match=r"for Fabric, from lightning_yafsdp\.fabric"):
+        L.Fabric(strategy=lightning_yafsdp.YaFSDPStrategy())
 
 
 def test_the_exception_types():

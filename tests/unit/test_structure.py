@@ -9,7 +9,7 @@ import pytest
 import lightning_yafsdp
 
 PACKAGE = Path(lightning_yafsdp.__file__).parent
-ADAPTER = ["__init__", "pl", "trainer"]
+ADAPTER = ["__init__", "pl", "fabric", "trainer"]
 # Imports point down this list of modules and subpackages, never up, and only the adapter imports Lightning.
 ORDER = [
     *ADAPTER,
@@ -66,6 +66,7 @@ def test_private_names_of_torch_and_lightning_are_in_one_module_each():
     transformers = {"_attn_implementation"}
     found = {name for file in PACKAGE.rglob("*.py") if "_compat" not in file.name for name in private_names_in(file)}
     strategy_base = {"_chosen_backend", "_convert_batch_norms", "_without_module", "_is_interrupted"}
+    strategy_base |= {"_use_sync_control", "_as_checkpoint"}
     collectives_base = {"_rank", "_size"}
     assert found - standard_library - transformers - strategy_base - collectives_base == set()
     assert "_call_impl" in set(private_names_in(PACKAGE / "_torch_compat.py"))

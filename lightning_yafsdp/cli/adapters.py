@@ -1,0 +1,158 @@
+"""Exports the adapters of a peft run, as a peft folder or merged into their base.
+
+A checkpoint has the adapters' weights, but not their settings. With those, peft builds the adapted model on the meta
+device. That model knows which weights belong in the folder, and each of its layers can merge itself.
+"""
+
+import copy
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_yafsdp.checkpoint.export import Weight, Weights
+from lightning_yafsdp.cli.base_model import BaseModel, find_prefix
+from lightning_yafsdp.deferred_init.module_tensors import format_names, group_ties
+from lightning_yafsdp.deferred_init.pretrained import match_key_prefix
+from lightning_yafsdp.deferred_init.safetensors_reader import FileTensor, stored_tensors
+
+_WRAPPED = "base_model.model."  # A PeftModel puts this before the names of its model.
+_LORA = re.compile(r"(?P<layer>.*)\.lora_(?:embedding_)?A\.(?P<adapter>[^.]+)(?:\.weight)?")
+_TRAINED_COPY = re.compile(r"(?P<layer>.*)\.modules_to_save\.")
+
+
+def has_adapters(keys: Mapping[str, Any]) -> bool:
+    return any(_LORA.fullmatch(key) or f".{_WRAPPED}" in f".{key}" for key in keys)
+
+
+class Adapters:
+    """The adapters among the saved weights. It changes the base's module."""
+
+    def __init__(
+        self, saved: Mapping[str, Weight | None], base: BaseModel, *, alpha: float | None, config: Path | None
+    ) -> None:
+        import peft
+
+        self._base, self._plain = base, base.module.state_dict(keep_vars=True)
+        names = {match["adapter"] for key in saved if (match := _LORA.fullmatch(key))} or {"default"}
+        if len(names) > 1:
+            raise ValueError(f"it has several adapters, {', '.join(sorted(names))}, and only one can be exported.")
+        (self._name,) = names
+        self.config: Any = _lora_config(saved, base, alpha) if config is None else _read_config(config)
+        with torch.device("meta"):
+            self._model: Any = peft.get_peft_model(base.module, self.config, self._name)
+        self.config.base_model_name_or_path, self.config.inference_mode = base.name, True
+
+        self._state = {k.removeprefix(_WRAPPED): t for k, t in self._model.state_dict(keep_vars=True).items()}
+        trained = {key for key, tensor in self._state.items() if tensor.requires_grad}
+        prefix = find_prefix(saved, trained, f"the adapters of {base.name}")
+        self._saved = {key.removeprefix(prefix): weight for key, weight in saved.items() if key.startswith(prefix)}
+        own = {key for key in self._saved if f".{self._name}." in f"{key}."}
+        if differing := sorted((trained - self._saved.keys()) | (own - self._state.keys())):
+            raise ValueError(
+                f"its adapters differ from those that the settings give, in {format_names(differing, 8)}. Pass the "
+                "run's own settings with --adapter-config."
+            )
+        for key in trained:
+            base.checked(key, self._saved[key], self._state[key])
+
+    def weights(self) -> Weights:
+        """The contents of adapter_model.safetensors."""
+        from peft import get_peft_model_state_dict
+
+        state = {_WRAPPED + key: self._state[key] for key in self._saved if key in self._state}
+        keys = {tensor: key.removeprefix(_WRAPPED) for key, tensor in state.items()}
+        chosen = get_peft_model_state_dict(self._model, state, self._name, save_embedding_layers=False)
+        return {name: self._base.checked(name, self._saved[keys[tensor]], tensor) for name, tensor in chosen.items()}
+
+    def merged(self) -> Weights:
+        """The weights of the plain model. Those that the checkpoint lacks, or has quantized, come from the base."""
+        from peft.tuners.tuners_utils import BaseTunerLayer
+
+        files = stored_tensors(self._base.folder) if any(self._base.folder.glob("*.safetensors")) else {}
+        files = match_key_prefix(files, self._plain, self._base.module.base_model_prefix)
+        sources = {tensor: self._source(keys, tensor, files) for keys, tensor in group_ties(self._state)}
+        layers = (module for module in self._model.modules() if isinstance(module, BaseTunerLayer))
+        merging: Any = {p: (layer, key) for layer in layers for key, p in layer.get_base_layer().named_parameters()}
+        weights = {}
+        for keys, tensor in group_ties(self._plain):
+            if tensor in merging and len(keys) > 1:
+                raise ValueError(f"{' and '.join(keys)} are tied, so an adapter cannot be merged into one of them.")
+            weight = sources[tensor]
+            if tensor in merging:
+                weight = Weight(weight.shape, weight.dtype, partial(_merge, *merging[tensor], sources))
+            for key in keys:  # The original of a module in `modules_to_save` is not used.
+                layer, _, name = key.rpartition(".")
+                trained = self._state.get(f"{layer}.modules_to_save.{self._name}.{name}")
+                weights[key] = weight if trained is None else sources[trained]
+        return weights
+
+    def _source(self, keys: list[str], tensor: torch.Tensor, files: dict[str, FileTensor]) -> Weight:
+        for key in keys:
+            if (weight := self._saved.get(key)) is not None and f"{key}.absmax" not in self._saved:
+                return self._base.checked(key, weight, tensor)
+        for key in (key for key, plain in self._plain.items() if plain is tensor and key in files):
+            weight = Weight(files[key].shape, files[key].dtype, partial(_read, files[key]))
+            return self._base.checked(key, weight, tensor)
+        raise ValueError(f"neither it nor the safetensors files of {self._base.name} have {keys[0]}.")
+
+
+def _read(stored: FileTensor) -> Iterator[torch.Tensor]:
+    yield stored.read_all().flatten()
+
+
+def _merge(layer: Any, key: str, sources: dict[torch.Tensor, Weight]) -> Iterator[torch.Tensor]:
+    """Merge a copy of one layer, in fp32."""
+    values = {name: sources[tensor].read().float() for name, tensor in layer.state_dict(keep_vars=True).items()}
+    layer = copy.deepcopy(layer)
+    layer.load_state_dict(values, assign=True)
+    with torch.no_grad():
+        layer.merge()
+    yield layer.get_base_layer().get_parameter(key).detach().flatten()
+
+
+def _read_config(path: Path) -> Any:
+    from peft import PeftConfig
+
+    path = path / "adapter_config.json" if path.is_dir() else path
+    try:
+        config = PeftConfig.from_peft_type(**PeftConfig.from_json_file(str(path)))
+    except (OSError, ValueError, TypeError, KeyError) as error:
+        raise ValueError(f"{path} is not an adapter_config.json as peft saves it: {error}") from None
+    config.inference_mode = False
+    if (initializer := getattr(config, "init_lora_weights", True)) not in (True, False, "gaussian"):
+        raise ValueError(
+            f"init_lora_weights={initializer!r} may have changed the base's weights, so the adapters do not fit the "
+            "published ones. Load the checkpoint into the model, and save that with peft."
+        )
+    return config
+
+
+def _lora_config(saved: Mapping[str, Weight | None], base: BaseModel, alpha: float | None) -> Any:
+    """The shapes tell all of a plain LoRA run's settings but one."""
+    from peft import LoraConfig
+
+    ranks = {m["layer"]: weight.shape[0] for key, weight in saved.items() if weight and (m := _LORA.fullmatch(key))}
+    if alpha is None or not ranks:
+        raise ValueError(
+            "it has the adapters' weights, but no checkpoint has their settings. For plain LoRA, pass --lora-alpha. "
+            "Otherwise pass --adapter-config, with the folder that `peft_config.save_pretrained` writes."
+        )
+    prefix = find_prefix(ranks, dict(base.module.named_modules()), base.name)
+    ranks = {layer.removeprefix(prefix): rank for layer, rank in ranks.items() if layer.startswith(prefix)}
+    ((rank, _),) = Counter(ranks.values()).most_common(1)
+    copies = {m["layer"].removeprefix(prefix) for key in saved if (m := _TRAINED_COPY.match(key))}
+    task = "SEQ_2_SEQ_LM" if base.module.config.is_encoder_decoder else "CAUSAL_LM"
+    return LoraConfig(
+        task_type=task if base.module.can_generate() else None,
+        r=rank,
+        lora_alpha=int(alpha) if alpha.is_integer() else alpha,  # type: ignore[arg-type]
+        target_modules=sorted(ranks),
+        rank_pattern={layer: own for layer, own in ranks.items() if own != rank},
+        modules_to_save=sorted(copies) or None,
+        use_dora=any(".lora_magnitude_vector." in key for key in saved),
+    )
