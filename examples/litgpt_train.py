@@ -13,9 +13,9 @@ from typing import Any
 if not find_spec("litgpt"):
     sys.exit("This example needs litgpt: pip install litgpt")
 
-import litgpt.__main__
 import litgpt.finetune.lora
 import litgpt.pretrain
+from jsonargparse import CLI
 from lightning.fabric.strategies import DDPStrategy
 
 from arguments import strategy_options
@@ -32,7 +32,7 @@ class OurStrategy:
 
 def main() -> None:
     litgpt.pretrain.FSDPStrategy = litgpt.finetune.lora.ModelParallelStrategy = OurStrategy
-    litgpt.__main__.main()
+    CLI({"pretrain": litgpt.pretrain.setup, "finetune_lora": litgpt.finetune.lora.setup})
 
 
 if __name__ == "__main__":

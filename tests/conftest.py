@@ -8,6 +8,7 @@ import torch
 import race_checker
 import ranks
 
+os.environ["HF_HUB_OFFLINE"] = "1"  # On some CPUs, importing bitsandbytes would ask the Hub for a kernel.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 # By default each of cuBLAS's workspaces is larger than the models whose memory the tests measure.
 os.environ.update(CUBLAS_WORKSPACE_CONFIG=":16:8", CUBLASLT_WORKSPACE_SIZE="128")

@@ -37,22 +37,26 @@ class Adapters:
     ) -> None:
         import peft
 
-        self._base, self._plain = base, base.module.state_dict(keep_vars=True)
+        self._base, self._plain, own = base, base.module.state_dict(keep_vars=True), type(base.module)
         names = {match["adapter"] for key in saved if (match := _LORA.fullmatch(key))} or {"default"}
         if len(names) > 1:
             raise ValueError(f"it has several adapters, {', '.join(sorted(names))}, and only one can be exported.")
         (self._name,) = names
         self.config: Any = _lora_config(saved, base, alpha) if config is None else _read_config(config)
+        if base.module.can_generate() and self.config.task_type is None:  # AutoPeftModel finds the class by it.
+            self.config.task_type = "SEQ_2_SEQ_LM" if base.module.config.is_encoder_decoder else "CAUSAL_LM"
         with torch.device("meta"):
             self._model: Any = peft.get_peft_model(base.module, self.config, self._name)
         self.config.base_model_name_or_path, self.config.inference_mode = base.name, True
+        if self.config.task_type is None:
+            self.config.auto_mapping = {"base_model_class": own.__name__, "parent_library": own.__module__}
 
         self._state = {k.removeprefix(_WRAPPED): t for k, t in self._model.state_dict(keep_vars=True).items()}
         trained = {key for key, tensor in self._state.items() if tensor.requires_grad}
         prefix = find_prefix(saved, trained, f"the adapters of {base.name}")
         self._saved = {key.removeprefix(prefix): weight for key, weight in saved.items() if key.startswith(prefix)}
-        own = {key for key in self._saved if f".{self._name}." in f"{key}."}
-        if differing := sorted((trained - self._saved.keys()) | (own - self._state.keys())):
+        found = {key for key in self._saved if f".{self._name}." in f"{key}."}
+        if differing := sorted((trained - self._saved.keys()) | (found - self._state.keys())):
             raise ValueError(
                 f"its adapters differ from those that the settings give, in {format_names(differing, 8)}. Pass the "
                 "run's own settings with --adapter-config."
@@ -146,9 +150,7 @@ def _lora_config(saved: Mapping[str, Weight | None], base: BaseModel, alpha: flo
     ranks = {layer.removeprefix(prefix): rank for layer, rank in ranks.items() if layer.startswith(prefix)}
     ((rank, _),) = Counter(ranks.values()).most_common(1)
     copies = {m["layer"].removeprefix(prefix) for key in saved if (m := _TRAINED_COPY.match(key))}
-    task = "SEQ_2_SEQ_LM" if base.module.config.is_encoder_decoder else "CAUSAL_LM"
     return LoraConfig(
-        task_type=task if base.module.can_generate() else None,
         r=rank,
         lora_alpha=int(alpha) if alpha.is_integer() else alpha,  # type: ignore[arg-type]
         target_modules=sorted(ranks),

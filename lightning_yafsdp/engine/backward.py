@@ -109,7 +109,7 @@ class BackwardHooks:
             self._scheduler.in_training_pass = self._is_trainers_pass or self.averages_next_pass
             self._local_loss, self._creates_graph, self.averages_next_pass = None, create_graph, False
             if not self._scheduler.in_training_pass:
-                plain = (t for t in (*outputs, *grads) if isinstance(t, torch.Tensor) and type(t) is torch.Tensor)
+                plain = (t for t in (*outputs, *grads) if type(t) is torch.Tensor and not t.is_meta)
                 self._local_loss = provenance.combine(map(provenance.of_plain, plain)).fingerprint
 
     def average_next_pass_through(self, output: Any, *, all_reduce: bool) -> None:

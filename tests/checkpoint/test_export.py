@@ -118,7 +118,7 @@ def pretrained(folder, architecture="llama", tied=False):
     sizes = {"vocab_size": 19, "hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 2}
     config = AutoConfig.for_model(architecture, intermediate_size=10, tie_word_embeddings=tied, **sizes)
     AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
-    (folder / "tokenizer_config.json").write_text("{}")
+    (folder / "chat_template.jinja").write_text("")
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
@@ -133,9 +133,9 @@ def train_and_save(model, path, *, trained_only=False):
 
 def test_a_model_goes_into_several_files_beside_its_config(tmp_path):
     expected = train_and_save(pretrained(base := tmp_path / "base", tied=True), checkpoint := tmp_path / "a.ckpt")
-    for size, count in (("1GB", 1), ("1KB", 6), ("2KB", 3)):  # Each leaves none of the files of the one before.
+    for size, count in (("1GB", 1), ("1KB", 7), ("3KB", 2)):  # Each leaves none of the files of the one before.
         export(checkpoint, out := tmp_path / "out", "--base", base, "--max-shard-size", size)
-        assert len(list(out.glob("*.safetensors"))) == count and (out / "tokenizer_config.json").exists()
+        assert len(list(out.glob("*.safetensors"))) == count and (out / "chat_template.jinja").exists()
         torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(out)(TOKENS).logits, expected)
 
 

@@ -1,5 +1,7 @@
 """A Fabric program for test_fabric_programs.py. Its arguments are the start method, and how it ends."""
 
+import copy
+import pickle
 import sys
 import time
 
@@ -8,6 +10,16 @@ import torch
 from torch import nn
 
 from lightning_yafsdp.fabric import YaFSDPStrategy
+
+
+class Trained:
+    """Fabric would send tensors to the parent as shared memory, which is gone once the rank has exited."""
+
+    def __init__(self, weights):
+        self.weights = weights
+
+    def __deepcopy__(self, memo):
+        return pickle.dumps(copy.deepcopy(self.weights))
 
 
 def train(fabric, ending):
@@ -24,7 +36,7 @@ def train(fabric, ending):
     if fabric.is_global_zero:  # The other rank has nothing left to do, and must serve this one beyond the timeout.
         time.sleep(TIMEOUT + 2 if START_METHOD == "popen" else 0)
         torch.save(model.state_dict(), "weights.pt")
-    return model.state_dict()
+    return Trained(model.state_dict())
 
 
 START_METHOD, ENDING = sys.argv[1:3]
@@ -34,4 +46,4 @@ if __name__ == "__main__":
     strategy = YaFSDPStrategy(start_method=START_METHOD, timeout=TIMEOUT, async_checkpoint=True)
     weights = L.Fabric(accelerator="cpu", devices=2, strategy=strategy).launch(train, ENDING)
     if START_METHOD != "popen":
-        torch.testing.assert_close(weights, torch.load("weights.pt"))
+        torch.testing.assert_close(pickle.loads(weights), torch.load("weights.pt"))

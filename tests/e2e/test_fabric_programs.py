@@ -83,7 +83,7 @@ def test_the_plain_example_learns_and_resumes(tmp_path):
 # litgpt
 
 WORDS = ["<s>", "</s>", "?", "one", "two", "three", "four"]
-MODEL = {"block_size": 32, "padded_vocab_size": 8, "vocab_size": 7, "n_layer": 3, "n_head": 2, "n_embd": 16}
+MODEL = {"block_size": 64, "padded_vocab_size": 8, "vocab_size": 7, "n_layer": 3, "n_head": 2, "n_embd": 16}
 
 if find_spec("litgpt"):
     from litgpt.data import DataModule
@@ -126,14 +126,14 @@ def test_litgpts_own_loops_give_ddps_losses_and_a_model_that_it_opens(tmp_path, 
     arguments = "--devices=2 --precision=32-true --logger_name=csv --train.micro_batch_size=2 --eval.max_iters=2"
     arguments += " --train.global_batch_size=8 --train.lr_warmup_steps=1 --eval.interval=2 --train.save_interval=2"
     if command == "pretrain":
-        arguments += f" tiny --initial_checkpoint_dir={folder} --tokenizer_dir={folder} --train.max_tokens=1024"
+        arguments += f" tiny --initial_checkpoint_dir={folder} --tokenizer_dir={folder} --train.max_tokens=2048"
         arguments += f" --data={__name__}.Tokens --model_config={json.dumps(MODEL, separators=',:')}"
     else:
         torch.save(with_adapters, folder / "lit_model.pth")
         records = [{"instruction": "one", "output": " ".join(WORDS[3 : 4 + n % 4])} for n in range(64)]
         (tmp_path / "data.json").write_text(json.dumps(records))
         arguments += f" {folder} --data=JSON --data.json_path={tmp_path / 'data.json'} --data.num_workers=0"
-        arguments += " --data.prompt_style=default --lora_dropout=0 --train.max_steps=4 --eval.max_new_tokens=2"
+        arguments += " --lora_dropout=0 --train.max_steps=4 --eval.max_new_tokens=2"
 
     def work(strategy, name):
         os.environ["STRATEGY"] = strategy

@@ -161,3 +161,43 @@ def test_the_package_imports_without_hydra():
     )
     done = run_command([sys.executable, "-c", code])
     assert "YaFSDPStrategy" in done.stdout, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("content", "override"),
+    [("strategy: ddp", "strategy=yafsdp"), ("strategy: ddp", "++strategy=yafsdp"), ("other: 1", "+strategy=fsdp")],
+)
+def test_an_app_may_have_a_plain_value_called_strategy(tmp_path, content, override):
+    (tmp_path / "plain.yaml").write_text(content)
+    (tmp_path / "grouped.yaml").write_text(CONFIG)
+    with initialize_config_dir(str(tmp_path), version_base="1.3"):
+        assert compose("plain", [override]).strategy == override.partition("=")[2]
+        assert compose("grouped", ["strategy=yafsdp"]).strategy.zero_stage == 3
+        with pytest.raises(ConfigCompositionException, match="strategy/yafsdq"):
+            compose("grouped", ["strategy=yafsdq"])
+
+
+UNAWARE_APP = """
+import hydra, lightning as L, torch
+from lightning.pytorch.demos.boring_classes import BoringModel
+
+
+@hydra.main(config_path=".", config_name="app", version_base="1.3")
+def main(config):
+    trainer = hydra.utils.instantiate(config.trainer)
+    trainer.fit(BoringModel())
+    trainer.print("trained with", type(trainer.strategy).__name__, trainer.world_size)
+
+
+main()
+"""
+
+
+@pytest.mark.slow
+def test_an_app_that_never_imports_the_package(tmp_path):
+    trainer = {"_target_": "lightning.Trainer", "accelerator": "cpu", "devices": 2, "max_steps": 2, "logger": False}
+    (tmp_path / "app.yaml").write_text(json.dumps({"trainer": trainer}))
+    (tmp_path / "app.py").write_text(UNAWARE_APP)
+    overrides = "+trainer.strategy._target_=lightning_yafsdp.YaFSDPStrategy", "+trainer.strategy.timeout=5m"
+    done = run_command([sys.executable, "app.py", *overrides], tmp_path)
+    assert done.returncode == 0 and "trained with YaFSDPStrategy 2" in done.stdout, done.stderr

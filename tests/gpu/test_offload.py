@@ -1,7 +1,8 @@
 """`cpu_offload`: the numbers are those without it, the device holds only buffers, and no copy races with a kernel."""
 
+import io
 import json
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from unittest import mock
 
 import lightning as L
@@ -202,11 +203,14 @@ def test_the_end_of_a_run_does_not_copy_the_host_memory():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("option", ["optimizer", "true"])
-def test_the_plan_is_near_the_measured_peak(option, capsys):
-    arguments = "--ranks 2 --tokens 64 --precision 32-true --memory 1GB --json --cpu-offload"
-    with mock.patch("lightning_yafsdp.plan.layout.MAX_SHARED_NUMEL", 0):
-        main(["plan", f"{__file__}:for_planner", *arguments.split(), option])
-    report = json.loads(capsys.readouterr().out)
+def test_the_plan_is_near_the_measured_peak(option):
+    def plan():
+        arguments = "--ranks 2 --tokens 64 --precision 32-true --memory 1GB --json --cpu-offload"
+        with mock.patch("lightning_yafsdp.plan.layout.MAX_SHARED_NUMEL", 0), redirect_stdout(text := io.StringIO()):
+            main(["plan", f"{__file__}:for_planner", *arguments.split(), option])
+        return json.loads(text.getvalue())
+
+    (report,) = run_ranks(plan, 1)  # A process that has run backward cannot fork ranks.
     peak = run_ranks(lambda: fit_deep(64, **report["options"]).peak)[0]
     print(f"planned / measured: {report['yafsdp']['peak'] / peak:.3f}")
     assert report["yafsdp"]["peak"] == pytest.approx(peak, rel=0.1)

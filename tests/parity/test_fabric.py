@@ -20,7 +20,7 @@ from lightning_yafsdp.tensor import ShardedTensor
 from parity_suite import MIXED, VOCABULARY, WIDTH, Block, Lit, Suite, batches, quiet_trainer, see
 from ranks import rank, run_ranks, world_size
 
-suite = Suite(slow=[])
+suite = Suite(slow=["is read in full by copy_"])  # That is the comparison's own read.
 
 
 class Net(nn.Module):
@@ -154,7 +154,7 @@ def adversaries_with_a_gradient_penalty(fabric):
     see([dict(model.state_dict()) for model in (generator, critic)])
 
 
-@suite.case
+@suite.case(slow=None)
 @loop
 def a_model_is_added_in_the_middle(fabric):
     first, optimizer = fabric.setup(net := Net(), sgd(net))
@@ -195,8 +195,8 @@ def compiled_before_set_up(fabric):
     train(fabric, model, fabric.setup_optimizers(sgd(model)))
 
 
-@suite.case(variant="folder", options={"checkpoint_format": "distributed", "async_checkpoint": True})
-@suite.case
+@suite.case(variant="folder", options={"checkpoint_format": "distributed", "async_checkpoint": True}, slow=None)
+@suite.case(slow=None)
 @loop
 def saved_with_a_filter_and_loaded(fabric):
     def build():

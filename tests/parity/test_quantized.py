@@ -25,7 +25,6 @@ from torchao import float8  # noqa: E402
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, LlamaForCausalLM  # noqa: E402
 from transformers.integrations import replace_with_bnb_linear  # noqa: E402
 
-NO_KERNELS = {"not_simulated": "the kernels of bitsandbytes"}
 SIZES = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 3, "num_attention_heads": 2}
 CONFIG = transformers.LlamaConfig(vocab_size=VOCABULARY, attention_bias=True, use_cache=False, **SIZES)
 NF4 = {"bnb_4bit_quant_type": "nf4"}
@@ -70,9 +69,9 @@ def pretrained():
     return folder
 
 
-def four_bit(**settings):
+def four_bit(device="cpu", **settings):
     config = BitsAndBytesConfig(load_in_4bit=True, **settings)
-    return AutoModelForCausalLM.from_pretrained(pretrained(), quantization_config=config, device_map="cpu")
+    return AutoModelForCausalLM.from_pretrained(pretrained(), quantization_config=config, device_map=device)
 
 
 def with_subclasses(run, config):
@@ -102,33 +101,33 @@ def fit(run, module, path=None, **arguments):
     return trainer
 
 
-@suite.case(variant="recomputed", options={"activation_checkpointing": "all"}, **NO_KERNELS)
-@suite.case(variant="budget", options={"memory_budget": "1GiB", "shard_size": 1}, **NO_KERNELS)
-@suite.case(variant="mixed", trainer=MIXED, tolerance=2e-2, **NO_KERNELS)
-@suite.case(**NO_KERNELS)
+@suite.case(variant="recomputed", options={"activation_checkpointing": "all"})
+@suite.case(variant="budget", options={"memory_budget": "1GiB", "shard_size": 1})
+@suite.case(variant="mixed", trainer=MIXED, tolerance=2e-2)
+@suite.case
 def nf4_double(run):
     fit(run, module := Adapted(four_bit(**DOUBLE)), gradient_clip_val=0.5)
     assert {type(part) for part in parts_of(module)} == {bitsandbytes.nn.Params4bit, torch.Tensor}
 
 
-@suite.case(tolerance=2e-2, **NO_KERNELS)
+@suite.case(tolerance=2e-2)
 def fp4_in_bf16_storage_with_a_bias_that_is_cast(run):
     fit(run, Adapted(four_bit(bnb_4bit_quant_storage=torch.bfloat16, bnb_4bit_compute_dtype=torch.bfloat16)))
 
 
-@suite.case(**NO_KERNELS)
+@suite.case
 def dora_dequantizes_within_the_layer(run):
     fit(run, Adapted(four_bit(**NF4), use_dora=True))
 
 
-@suite.case(**NO_KERNELS)
+@suite.case
 def prepared_by_peft_with_its_checkpointing(run):
     model = peft.prepare_model_for_kbit_training(four_bit(**NF4), True, {"use_reentrant": False})
     fit(run, Adapted(model))
 
 
 @suite.case(variant="int8", slow=None)
-@suite.case(variant="nf4", slow=None, **NO_KERNELS)
+@suite.case(variant="nf4", slow=None)
 def generated_copied_and_resumed(run):
     def build():
         is_ao = run.case.name.endswith("int8")
@@ -152,11 +151,11 @@ def load_subclasses(plugin, path, *_, **__):
     return torch.load(path, map_location="cpu", weights_only=False)
 
 
-@suite.case(slow=None, **NO_KERNELS)
+@suite.case(slow=None)
 def quantized_as_it_loads(run):
     def build():
         if not run.sharded:
-            return Adapted(four_bit(**DOUBLE))
+            return Adapted(four_bit(run.trainer().strategy.root_device, **DOUBLE))  # Devices round differently.
         folder = pretrained()
         with run.trainer().init_module(empty_init=True):
             model = LlamaForCausalLM(CONFIG)
@@ -170,8 +169,8 @@ def quantized_as_it_loads(run):
     fit(run, build(), "loaded.ckpt", max_epochs=2)
 
 
-@suite.case(variant="deferred", tolerance=2e-2, **NO_KERNELS)
-@suite.case(tolerance=2e-2, **NO_KERNELS)
+@suite.case(variant="deferred", tolerance=2e-2)
+@suite.case(tolerance=2e-2)
 def precision_plugin(run):
     plugin = BitsandbytesPrecision("nf4-dq", torch.bfloat16, ignore_modules={"model.lm_head"})
     with mock.patch.object(_AcceleratorConnector, "_validate_precision_choice"):  # It insists on CUDA.

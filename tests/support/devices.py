@@ -25,6 +25,7 @@ if IS_SIMULATED and OBSTACLE is None:
     simulated_gpu.install()
 
 import torch  # noqa: E402
+from lightning.fabric.strategies import DDPStrategy as FabricsDDP  # noqa: E402
 from lightning.pytorch.strategies import DDPStrategy  # noqa: E402
 
 REPORTS = "The simulated GPU reports:"
@@ -50,6 +51,7 @@ def enter(rank, count):
     torch.backends.cudnn.deterministic = True
     # Lightning sets DDP up on a side stream that it never joins, so DDP's first step races with its broadcast.
     DDPStrategy._setup_model = mock.patch("torch.cuda.stream", lambda _: nullcontext())(DDPStrategy._setup_model)
+    FabricsDDP.setup_module = mock.patch("torch.cuda.stream", lambda _: nullcontext())(FabricsDDP.setup_module)
 
 
 def placement(count):

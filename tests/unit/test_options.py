@@ -14,14 +14,14 @@ BAD = {
     "layers": [[], [3], nn.Linear(1, 1), {"a": 1}, [int]],
     "zero_stage": [1, 4, "3", 3.0, None],
     "activation_checkpointing": [-1, "some", 0.5, True, None],
-    "memory_budget": ["lots", "70 G", "-1GB", 0, True, "70,5GB"],
+    "memory_budget": ["lots", "70 Q", "-1GB", 0, True, "70,5GB"],
     "param_dtype": ["bf16", "float32", torch.int8, 16, ""],
     "reduce_dtype": ["float16", "bf16", torch.float64],
     "shard_size": [0, "host", 2.0, True],
     "checkpoint_format": ["zip", None],
     "async_checkpoint": ["yes", 1],
     "broadcast_buffers": ["no", 0],
-    "timeout": [0, -1, "soon", None, True, timedelta(0), float("inf")],
+    "timeout": [0, -1, "soon", "1h30", "", "9999999999h", None, True, timedelta(0), float("inf")],
     "process_group_backend": ["tcp", 3, ""],
     "start_method": ["thread"],
 }
@@ -44,11 +44,15 @@ def test_an_unknown_option_is_refused_by_name():
 @pytest.mark.parametrize(
     ("name", "forms", "expected"),
     [
-        ("memory_budget", ["70GiB", "70 gib", " 70.0GIB ", 70 * 2**30, str(70 * 2**30)], 70 * 2**30),
-        ("memory_budget", ["70GB", "0.07 TB", 7e10], 70 * 10**9),
+        ("memory_budget", ["70GiB", "70 gib", " 70.0GIB ", "70Gi", 70 * 2**30, str(70 * 2**30)], 70 * 2**30),
+        ("memory_budget", ["70GB", "70G", "0.07 TB", 7e10], 70 * 10**9),
         ("param_dtype", ["bfloat16", "torch.bfloat16", torch.bfloat16], torch.bfloat16),
         ("reduce_dtype", [None, "float32", torch.float32], None),
-        ("timeout", [90, 90.0, "0:01:30", timedelta(seconds=90)], timedelta(seconds=90)),
+        (
+            "timeout",
+            [90, 90.0, "0:01:30", "90", "90s", "1.5m", "1 min 30 s", "0.025h", timedelta(seconds=90)],
+            timedelta(seconds=90),
+        ),
         ("layers", ["Block", ["Block"], {"Block"}, OmegaConf.create(["Block"])], ("Block",)),
     ],
 )

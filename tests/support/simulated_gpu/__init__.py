@@ -20,6 +20,7 @@ simulated. A process uses one device. SIMULATED_GPUS says how many there are, fo
 import importlib.util
 import sys
 import traceback
+import types
 
 from simulated_gpu import build
 
@@ -37,6 +38,8 @@ def install():
 
     torch_cuda.install()
     nccl.install()
+    # Without its CUDA kernels, bitsandbytes uses those that it has written in torch's operators.
+    sys.modules["bitsandbytes.backends.cuda.ops"] = types.ModuleType("ops")
 
 
 def report(fault):
