@@ -8,7 +8,7 @@ import copy
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +18,16 @@ from lightning_yafsdp.checkpoint.export import Weight, Weights
 from lightning_yafsdp.cli.base_model import BaseModel, find_prefix
 from lightning_yafsdp.deferred_init.module_tensors import format_names, group_ties
 from lightning_yafsdp.deferred_init.pretrained import match_key_prefix
-from lightning_yafsdp.deferred_init.safetensors_reader import FileTensor, stored_tensors
+from lightning_yafsdp.deferred_init.safetensors_reader import FileTensor
 
 _WRAPPED = "base_model.model."  # A PeftModel puts this before the names of its model.
 _LORA = re.compile(r"(?P<layer>.*)\.lora_(?:embedding_)?A\.(?P<adapter>[^.]+)(?:\.weight)?")
+_OTHER_ADAPTER = re.compile(r"\.base_model\..*\.(base_layer|default)\.|\.prompt_encoder\.default\.")
 _TRAINED_COPY = re.compile(r"(?P<layer>.*)\.modules_to_save\.")
 
 
 def has_adapters(keys: Mapping[str, Any]) -> bool:
-    return any(_LORA.fullmatch(key) or f".{_WRAPPED}" in f".{key}" for key in keys)
+    return any(_LORA.fullmatch(key) or _OTHER_ADAPTER.search(f".{key}.") for key in keys)
 
 
 class Adapters:
@@ -38,6 +39,8 @@ class Adapters:
         import peft
 
         self._base, self._plain, own = base, base.module.state_dict(keep_vars=True), type(base.module)
+        if any(".prompt_encoder." in f".{key}" for key in saved):
+            raise ValueError("peft computes a learned prompt as it saves it. Load the checkpoint, and save with peft.")
         names = {match["adapter"] for key in saved if (match := _LORA.fullmatch(key))} or {"default"}
         if len(names) > 1:
             raise ValueError(f"it has several adapters, {', '.join(sorted(names))}, and only one can be exported.")
@@ -55,6 +58,7 @@ class Adapters:
         trained = {key for key, tensor in self._state.items() if tensor.requires_grad}
         prefix = find_prefix(saved, trained, f"the adapters of {base.name}")
         self._saved = {key.removeprefix(prefix): weight for key, weight in saved.items() if key.startswith(prefix)}
+        base.left_out = [key for key in saved if not key.startswith(prefix)]
         found = {key for key in self._saved if f".{self._name}." in f"{key}."}
         if differing := sorted((trained - self._saved.keys()) | (found - self._state.keys())):
             raise ValueError(
@@ -71,15 +75,37 @@ class Adapters:
         state = {_WRAPPED + key: self._state[key] for key in self._saved if key in self._state}
         keys = {tensor: key.removeprefix(_WRAPPED) for key, tensor in state.items()}
         chosen = get_peft_model_state_dict(self._model, state, self._name, save_embedding_layers=False)
+        self._check_base_is_unchanged(set(chosen.values()))
         return {name: self._base.checked(name, self._saved[keys[tensor]], tensor) for name, tensor in chosen.items()}
+
+    def _check_base_is_unchanged(self, exported: set[torch.Tensor]) -> None:
+        """A user may have trained some of the base's weights too, such as its norms."""
+        saved = {tensor: self._plain_saved(keys) for keys, tensor in group_ties(self._state) if tensor not in exported}
+        changed = []
+        for key, tensor in self._plain.items():
+            if (weight := saved.get(tensor)) is not None and key in self._files:
+                ours, theirs = weight.read(), self._files[key].read_all()
+                if not torch.equal(ours, theirs.to(ours.dtype)):
+                    changed.append(key)
+        if changed:
+            raise ValueError(
+                f"these weights differ from those of {self._base.name}, and adapters would leave them out: "
+                f"{format_names(changed, 8)}. Use --merge. If peft has trained them as biases, use --adapter-config."
+            )
+
+    @cached_property
+    def _files(self) -> dict[str, FileTensor]:
+        return match_key_prefix(self._base.stored_weights(), self._plain, self._base.module.base_model_prefix)
+
+    def _plain_saved(self, keys: list[str]) -> Weight | None:
+        """The saved tensor that has one of these names, unless it is quantized."""
+        return next(filter(None, (self._saved.get(key) for key in keys if f"{key}.absmax" not in self._saved)), None)
 
     def merged(self) -> Weights:
         """The weights of the plain model. Those that the checkpoint lacks, or has quantized, come from the base."""
         from peft.tuners.tuners_utils import BaseTunerLayer
 
-        files = stored_tensors(self._base.folder) if any(self._base.folder.glob("*.safetensors")) else {}
-        files = match_key_prefix(files, self._plain, self._base.module.base_model_prefix)
-        sources = {tensor: self._source(keys, tensor, files) for keys, tensor in group_ties(self._state)}
+        sources = {tensor: self._source(keys, tensor) for keys, tensor in group_ties(self._state)}
         layers = (module for module in self._model.modules() if isinstance(module, BaseTunerLayer))
         merging: Any = {p: (layer, key) for layer in layers for key, p in layer.get_base_layer().named_parameters()}
         weights = {}
@@ -95,13 +121,12 @@ class Adapters:
                 weights[key] = weight if trained is None else sources[trained]
         return weights
 
-    def _source(self, keys: list[str], tensor: torch.Tensor, files: dict[str, FileTensor]) -> Weight:
-        for key in keys:
-            if (weight := self._saved.get(key)) is not None and f"{key}.absmax" not in self._saved:
-                return self._base.checked(key, weight, tensor)
-        for key in (key for key, plain in self._plain.items() if plain is tensor and key in files):
-            weight = Weight(files[key].shape, files[key].dtype, partial(_read, files[key]))
-            return self._base.checked(key, weight, tensor)
+    def _source(self, keys: list[str], tensor: torch.Tensor) -> Weight:
+        if (weight := self._plain_saved(keys)) is not None:
+            return self._base.checked(keys[0], weight, tensor)
+        for key, plain in self._plain.items():
+            if plain is tensor and (stored := self._files.get(key)):
+                return self._base.checked(key, Weight(stored.shape, stored.dtype, partial(_read, stored)), tensor)
         raise ValueError(f"neither it nor the safetensors files of {self._base.name} have {keys[0]}.")
 
 

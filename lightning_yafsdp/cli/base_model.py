@@ -12,18 +12,26 @@ from lightning_yafsdp.checkpoint import filesystem
 from lightning_yafsdp.checkpoint.export import Weight, Weights, create, write_json
 from lightning_yafsdp.cli import hugging_face
 from lightning_yafsdp.deferred_init.module_tensors import format_names, group_ties
+from lightning_yafsdp.deferred_init.safetensors_reader import FileTensor, stored_tensors
 
 # The config, the tokenizer, the chat template, and the code of a model that has its own.
-_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py")
+_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.spm", "*.codes", "*.tiktoken", "*.jinja", "*/*.jinja", "*.py")
 
 
 class BaseModel:
     """A folder, or a model on the Hub, as `--base` names it. `module` is on the meta device."""
 
-    def __init__(self, name: str, *, with_weights: bool) -> None:
-        self.folder = hugging_face.find_folder(name, [*_SMALL_FILES, *["*.safetensors"] * with_weights])
+    def __init__(self, name: str) -> None:
+        found = hugging_face.find_folder(name, list(_SMALL_FILES))
+        self.folder = found if found.is_dir() else found.parent
+        self.left_out: list[str] = []  # the saved keys that belong to no part of the model
         self.name = str(self.folder.resolve()) if Path(name).expanduser().exists() else name
         self.module: Any = hugging_face.build(self.folder, {})
+
+    def stored_weights(self) -> dict[str, FileTensor]:
+        """This downloads them, if the model is on the Hub."""
+        folder = hugging_face.find_folder(self.name, ["*.safetensors", "*.safetensors.index.json"])
+        return stored_tensors(folder) if any(folder.glob("*.safetensors")) else {}
 
     def fitting(self, saved: Mapping[str, Weight | None]) -> Weights:
         """Return the saved weights under the model's names. Raise if `from_pretrained` would miss any."""
@@ -37,6 +45,7 @@ class BaseModel:
                 f"it has weights that {self.name} lacks: {format_names(extra, 8)}. Give --base a folder with the "
                 "config of the model that was trained."
             )
+        self.left_out = [key for key in saved if not key.startswith(prefix)]
         return {key: self.checked(key, weight, state[key]) for key, weight in weights.items()}
 
     def checked(self, key: str, weight: Weight | None, expected: torch.Tensor) -> Weight:
@@ -52,7 +61,7 @@ class BaseModel:
         """Without a `dtype`, leave the model's config out, as a folder of adapters does."""
         for path in sorted(path for pattern in _SMALL_FILES for path in self.folder.glob(pattern)):
             if path.name != "config.json" and not path.name.endswith((".index.json", "adapter_config.json")):
-                with create(filesystem.join(target, path.name), path.stat().st_size) as file:
+                with create(filesystem.join(target, str(path.relative_to(self.folder))), path.stat().st_size) as file:
                     file.write(path.read_bytes())
         if dtype is not None:  # `from_pretrained` casts the weights to the config's dtype.
             config = json.loads((self.folder / "config.json").read_bytes())

@@ -62,8 +62,6 @@ def _check_arguments(args: argparse.Namespace) -> None:
         raise ValueError("adapters need --base, the folder or Hub name of the model that they were trained on.")
     if args.lora_alpha is not None and not 0 < args.lora_alpha < math.inf:
         raise ValueError(f"--lora-alpha {args.lora_alpha} is not a positive number.")
-    if args.base and filesystem.locate(args.output) == filesystem.locate(args.base):
-        raise ValueError("the output would overwrite --base. Give another folder.")
 
 
 def _export(files: OpenFiles, args: argparse.Namespace) -> list[str]:
@@ -72,7 +70,9 @@ def _export(files: OpenFiles, args: argparse.Namespace) -> list[str]:
     size = args.max_shard_size or (args.base and _FILE_SIZE)
     file_size = parse_size(size, "--max-shard-size") if size else math.inf
     saved, left_out = saved_weights(Reader.of_all(files), args.strip_prefix)
-    base = BaseModel(args.base, with_weights=args.merge) if args.base else None
+    base = BaseModel(args.base) if args.base else None
+    if base is not None and isinstance(output, Path) and output.resolve() == base.folder.resolve():
+        raise ValueError("the output would overwrite --base. Give another folder.")
     weights, adapter_config = _choose(saved, base, args, is_file=is_file)
     if not (is_file or adapter_config) and filesystem.exists(filesystem.join(output, "adapter_config.json")):
         raise ValueError(f"{output} holds adapters, which from_pretrained would load too. Give another folder.")
@@ -84,6 +84,7 @@ def _export(files: OpenFiles, args: argparse.Namespace) -> list[str]:
         else:
             writer.write_model(output, weights, file_size)
     if base is not None:
+        left_out += base.left_out
         base.copy_files(output, None if adapter_config else writer.dtype_of(max(weights.values(), key=writer.size_of)))
     if adapter_config:
         write_json(filesystem.join(output, "adapter_config.json"), adapter_config)

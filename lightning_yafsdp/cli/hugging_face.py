@@ -4,6 +4,7 @@ import inspect
 import json
 import sys
 from difflib import get_close_matches
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -52,12 +53,15 @@ def build(path: Path, overrides: dict[str, Any]) -> nn.Module:
     _check_keys(overrides, entries, config_class)
     limits.check_entries(entries | overrides)
     try:
+        if "num_hidden_layers" in overrides and (types := entries.get("layer_types")):
+            entries["layer_types"] = list(islice(cycle(types), overrides["num_hidden_layers"]))
         config = config_class.from_dict(entries | overrides)
         config.dtype = torch.float32
         with torch.device("meta"), limits.counting_modules():
             return _architecture(config)(config)
     except Exception as error:
-        raise ValueError(f"Could not build a model from {path}: {type(error).__name__}: {error}") from error
+        cause = " ".join(str(error).split())
+        raise ValueError(f"Could not build a model from {path}: {type(error).__name__}: {cause}") from error
 
 
 def is_model(module: nn.Module) -> bool:
@@ -135,6 +139,8 @@ def _architecture(config: Any) -> Any:
     for name in config.architectures or ():
         if (own := candidates.get(name) or getattr(transformers, name, None)) is not None:
             return own
+        if not name.endswith(("ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForConditionalGeneration")):
+            raise ValueError(f"transformers has no class {name}. Name a factory that builds it.")
     # The causal language model of an encoder-decoder is its decoder alone.
     if config.is_encoder_decoder and type(config) not in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
         candidates = {}

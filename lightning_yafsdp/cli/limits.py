@@ -8,11 +8,14 @@ from typing import Any
 
 from torch.nn.modules.module import register_module_module_registration_hook
 
-RANKS, TOKENS, LAYERS, WIDTH, MODULES = 1 << 20, 1 << 24, 1 << 10, 1 << 24, 1 << 17
+RANKS, TOKENS, LAYERS, WIDTH, LABELS, MODULES = 1 << 20, 1 << 24, 1 << 10, 1 << 28, 1 << 20, 1 << 17
 
 # The names that configs and factories give to these numbers.
 _LAYERS = re.compile(r"(\w*_)?(layers?|blocks|depth)")
-_WIDTHS = re.compile(r"(\w*_)?((hidden|intermediate|vocab)_size|dim|width|embd|heads?|experts|d_model|d_ff|features)")
+_WIDTHS = re.compile(
+    r"(\w*_)?((hidden|intermediate|vocab)_size|dim|width|embd|heads?|experts|d_model|d_ff|features|position_embeddings)"
+)
+_NEVER_ZERO = ("num_hidden_layers", "n_layer", "hidden_size", "vocab_size")
 
 
 def check_entries(entries: Mapping[str, Any]) -> None:
@@ -24,8 +27,9 @@ def check_entries(entries: Mapping[str, Any]) -> None:
             # An entry such as `vision_feature_layer` is an index, which may be negative.
             is_count = _LAYERS.fullmatch(key) and not (key.endswith("_layer") and key != "n_layer")
             limit = LAYERS if is_count else WIDTH if _WIDTHS.fullmatch(key) else None
-            if limit is not None and not 0 <= value <= limit:
-                raise ValueError(f"{key}={value} is not allowed. Use a number from 0 to {limit:,}.")
+            limit, least = LABELS if key == "num_labels" else limit, int(key in _NEVER_ZERO)
+            if limit is not None and not least <= value <= limit:
+                raise ValueError(f"{key}={value} is not allowed. Use a number from {least} to {limit:,}.")
 
 
 @contextmanager

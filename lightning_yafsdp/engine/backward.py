@@ -124,9 +124,9 @@ class BackwardHooks:
                 self._scheduler.all_reduce_grads |= all_reduce
 
         self._scheduler.all_reduce_grads |= all_reduce
-        for leaf in compat.tree_leaves(output):
-            if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
-                leaf.register_hook(note)
+        for tensor in _tensors_in(output, depth=3):
+            if tensor.grad_fn is not None:
+                tensor.register_hook(note)
 
     @contextmanager
     def finalizing_after(self, loss: torch.Tensor, *, averaged: bool = True) -> Iterator[None]:
@@ -239,6 +239,15 @@ class BackwardHooks:
         self._accumulators.clear()
         self._reset()
         self._refusal = "This graph was built during a run that has ended. Run forward again."
+
+
+def _tensors_in(output: Any, *, depth: int) -> Iterator[torch.Tensor]:
+    """Search containers, and the attributes of objects such as dataclasses and distributions."""
+    for leaf in compat.tree_leaves(output):
+        if isinstance(leaf, torch.Tensor):
+            yield leaf
+        elif depth and not isinstance(leaf, torch.nn.Module):
+            yield from _tensors_in(list(getattr(leaf, "__dict__", {}).values()), depth=depth - 1)
 
 
 class _NoHigherDerivative(torch.autograd.Function):

@@ -98,7 +98,7 @@ class ModelWrapper(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         engine, trains = self._models.runtime.engine, torch.is_grad_enabled()
-        if engine is None and trains:
+        if engine is None and trains and any(param.requires_grad for param in self.parameters()):
             raise RuntimeError(
                 "This model is a copy, or its run has ended because another Fabric or Trainer has started. So its "
                 f"gradients would not be averaged. Pass its `.module` to `fabric.setup` again. {SEE_COMPATIBILITY}"

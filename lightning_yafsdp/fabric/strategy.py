@@ -123,9 +123,8 @@ class YaFSDPStrategy(StrategyBase):
     @contextmanager
     @override
     def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        # Tensors are not created on the device, which may not have room for the full model.
         defers = empty_init and not isinstance(self.precision, BitsandbytesPrecision)  # Its layers need memory.
-        with deferred_init.empty_init() if defers else nullcontext(), self.precision.module_init_context():
+        with deferred_init.empty_init() if defers else nullcontext(), super().module_init_context(False):
             yield
 
     def _note_set_up(self, convert: Callable[[nn.Module], nn.Module], module: nn.Module) -> nn.Module:

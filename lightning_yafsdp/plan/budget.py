@@ -1,5 +1,6 @@
 """Choose what to recompute and what to keep gathered, given the memory there is."""
 
+import math
 import re
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -16,9 +17,9 @@ def parse_size(size: object, option: str) -> int:
     match = None if isinstance(size, bool) else _SIZE.fullmatch(str(size).strip().lower())
     if match:
         number, prefix, binary = match.groups()
-        count = int(float(number) * (1024 if binary else 1000) ** (" kmgt".index(prefix or " ")))
-        if count > 0:
-            return count
+        count = float(number) * (1024 if binary else 1000) ** (" kmgt".index(prefix or " "))
+        if 1 <= count < math.inf:
+            return int(count)
     raise ValueError(f'{option}={size!r} is not a size. Give bytes, or a number with a unit, as in "70GiB" or "70GB".')
 
 

@@ -85,9 +85,9 @@ def unsynchronized_error(name: str) -> RuntimeError:
     return RuntimeError(
         f"A gradient from a backward pass that DDP does not synchronize is used to change {name}. That is a pass under "
         "`no_sync`, or a plain `loss.backward()`. DDP would use each rank's own gradient, but `.grad` is always "
-        "the mean over ranks here. To use the mean, run the pass with `manual_backward`, outside `no_sync`. For each "
-        f"rank's own, use `torch.autograd.grad`, and a `copy.deepcopy` of any module that it changes. "
-        f"{SEE_COMPATIBILITY}"
+        "the mean over ranks here. To use the mean, run the pass with `manual_backward`, or through the model that "
+        "Fabric has set up, and outside `no_sync`. For each rank's own, use `torch.autograd.grad`, and a "
+        f"`copy.deepcopy` of any module that it changes. {SEE_COMPATIBILITY}"
     )
 
 

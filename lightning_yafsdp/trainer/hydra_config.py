@@ -35,15 +35,15 @@ def _retrying_without_group(load: Callable[..., Any]) -> Callable[..., Any]:
     def load_configuration(*args: Any, **kwargs: Any) -> Any:
         try:
             return load(*args, **kwargs)
-        except ConfigCompositionException as error:
+        except (ConfigCompositionException, ValueError) as error:
             stored = ConfigStore.instance().repo
-            if "strategy" not in str(error) or list(stored.get("strategy", ())) != ["yafsdp.yaml"]:
+            if list(stored.get("strategy", ())) != ["yafsdp.yaml"]:
                 raise
             group = stored.pop("strategy")
             try:
                 return load(*args, **kwargs)
-            except ConfigCompositionException:
-                raise error from None
+            except ConfigCompositionException as other:
+                raise (error if "strategy" in str(other) else other) from None
             finally:
                 stored["strategy"] = group
 

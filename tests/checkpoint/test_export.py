@@ -165,13 +165,22 @@ def test_adapters_open_with_peft_and_merged(tmp_path, architecture, config, need
     torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "merged")(TOKENS).logits, expected)
 
 
+def test_a_module_called_base_model_is_no_adapter(tmp_path):
+    torch.save({"state_dict": pretrained(tmp_path / "base").state_dict(prefix="base_model.")}, tmp_path / "a.ckpt")
+    export(tmp_path / "a.ckpt", tmp_path / "out", "--base", tmp_path / "base/config.json")
+    assert not any(AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)[1].values())
+
+
 def test_what_would_not_open_is_refused_with_what_is_missing(tmp_path, capsys):
     model, base = pretrained(tmp_path / "base"), ["--base", tmp_path / "base"]
     pretrained(tmp_path / "other", "gpt2")
     state = model.state_dict()
     torch.save({"state_dict": {key: state[key] for key in list(state)[1:]}}, tmp_path / "partial.ckpt")
     torch.save({"policy": state, "reference": state}, tmp_path / "two.ckpt")
-    train_and_save(get_peft_model(model, LoraConfig(**LORA)), tmp_path / "lora.ckpt")
+    train_and_save(adapted := get_peft_model(model, LoraConfig(**LORA)), tmp_path / "lora.ckpt")
+    model.model.norm.requires_grad_()
+    train_and_save(adapted, tmp_path / "norm.ckpt")
+    torch.save({"state_dict": {"net.prompt_encoder.default.embedding.weight": torch.ones(2)}}, tmp_path / "prompt.ckpt")
     LoraConfig(r=2, target_modules=["q_proj"]).save_pretrained(tmp_path / "settings")
     for name, options, words in [
         ("lora.ckpt", [], "Pass --base"),
@@ -179,6 +188,8 @@ def test_what_would_not_open_is_refused_with_what_is_missing(tmp_path, capsys):
         ("lora.ckpt", [*base, "--adapter-config", tmp_path / "settings"], "adapters differ .*k_proj"),
         ("lora.ckpt", [*base, "--adapter-config", tmp_path / "two.ckpt"], "is not an adapter_config.json"),
         ("lora.ckpt", ["--base", tmp_path / "other", "--lora-alpha", 1], "none of its weights"),
+        ("norm.ckpt", [*base, "--lora-alpha", 6], "would leave them out: model.norm.weight. Use --merge"),
+        ("prompt.ckpt", base, "learned prompt"),
         ("partial.ckpt", base, "lacks these weights .*embed_tokens"),
         ("partial.ckpt", [*base, "--merge"], "holds no adapters"),
         ("two.ckpt", base, "policy., reference. Choose one with --strip-prefix"),

@@ -173,6 +173,9 @@ def test_an_app_may_have_a_plain_value_called_strategy(tmp_path, content, overri
     with initialize_config_dir(str(tmp_path), version_base="1.3"):
         assert compose("plain", [override]).strategy == override.partition("=")[2]
         assert compose("grouped", ["strategy=yafsdp"]).strategy.zero_stage == 3
+        assert compose("plain", ["++strategy=null"]).strategy is None
+        with pytest.raises(ConfigCompositionException, match="'typo'"):
+            compose("plain", [override, "typo=1"])
         with pytest.raises(ConfigCompositionException, match="strategy/yafsdq"):
             compose("grouped", ["strategy=yafsdq"])
 

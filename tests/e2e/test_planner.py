@@ -174,6 +174,11 @@ def test_the_configs_own_architecture_is_built_and_named(plan):
         assert plan(config | {"architectures": [name]})["architecture"] == name
 
 
+def test_the_kinds_of_layers_follow_a_changed_count(plan):
+    config = LLAMA | {"model_type": "qwen2", "vocab_size": 64, "layer_types": ["full_attention"] * 4}
+    assert plan(config, "--set num_hidden_layers=2")["layers"] == 2
+
+
 def test_a_name_on_the_hub_needs_only_its_config(plan, tmp_path, monkeypatch):
     def download(name, allow_patterns):
         assert (name, allow_patterns) == ("org/model", ["config.json"])
@@ -254,6 +259,8 @@ class Branching(nn.Embedding):
         ),
         (LLAMA, "--set num_hidden_layers=1000000", "num_hidden_layers=1000000 is not allowed.* to 1,024.$"),
         (LLAMA | {"hidden_size": 10**12}, "", "hidden_size=1000000000000 is not allowed"),
+        (LLAMA | {"architectures": ["LlamaForRewards"]}, "", "has no class LlamaForRewards"),
+        (LLAMA, "--set num_hidden_layers=0", "from 1 to"),
         ("llama:Llama --set depth=-1", "", "depth=-1 is not allowed"),
         (TINY, "--ranks 99999999999", "over the limit of 1,048,576.$"),
         (TINY, f"--tokens {10**30}", "over the limit"),

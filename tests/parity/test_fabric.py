@@ -170,6 +170,30 @@ def a_model_is_added_in_the_middle(fabric):
     see([dict(first.state_dict()), dict(second.state_dict()), teacher(tokens)])
 
 
+@suite.case
+@loop
+def an_actor_that_returns_a_distribution(fabric):
+    class Actor(Net):
+        def forward(self, tokens):
+            return torch.distributions.Independent(torch.distributions.Normal(super().forward(tokens), 1.0), 1)
+
+    actor, of_actor = fabric.setup(net := Actor(), sgd(net))
+    critic, of_critic = fabric.setup(net := Net(2), sgd(net))
+    with fabric.init_module():
+        teacher = Net(1).requires_grad_(False)
+    with fabric.init_module(empty_init=True):
+        other = nn.Linear(VOCABULARY, VOCABULARY).requires_grad_(False)
+    other.load_state_dict({"weight": torch.eye(VOCABULARY), "bias": torch.zeros(VOCABULARY)})
+    for tokens in data(fabric):
+        policy = actor(tokens)
+        fabric.backward(see(loss_of(critic, tokens)))
+        fabric.backward(see(-policy.log_prob(other(teacher(tokens))).mean() / 99))
+        for optimizer in (of_actor, of_critic):
+            optimizer.step()
+            optimizer.zero_grad()
+    see(dict(actor.state_dict()))
+
+
 @suite.case(slow=None)
 @loop
 def ranks_that_differ(fabric):

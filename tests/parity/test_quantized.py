@@ -9,6 +9,7 @@ from lightning.pytorch.plugins import BitsandbytesPrecision, TorchCheckpointIO
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from torch import nn
 
+import devices
 from lightning_yafsdp import YaFSDPStrategy, load_pretrained
 from lightning_yafsdp.tensor import ShardedTensor
 from lightning_yafsdp.tensor.subclasses import inner_tensors, is_wrapper
@@ -33,6 +34,13 @@ DOUBLE = NF4 | {"bnb_4bit_use_double_quant": True}
 suite = Suite(3, fast="double$|int8$|as_it_loads$", slow=[], tolerance=1e-4)
 
 
+@pytest.fixture(autouse=True)
+def without_compiler():
+    """bitsandbytes would compile the kernels that the simulated GPU uses, for each shape."""
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
 class Adapted(Evaluated):
     def __init__(self, model, adapters=True, **lora):
         super(Lit, self).__init__()
@@ -47,7 +55,7 @@ class Adapted(Evaluated):
         return self.model(input_ids=tokens).logits
 
     def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.01, momentum=0.9)
+        return torch.optim.SGD(self.parameters(), lr=0.002, momentum=0.9)
 
     def on_train_batch_end(self, *_):
         if isinstance(self.trainer.strategy, YaFSDPStrategy):
@@ -69,9 +77,9 @@ def pretrained():
     return folder
 
 
-def four_bit(device="cpu", **settings):
+def four_bit(**settings):
     config = BitsAndBytesConfig(load_in_4bit=True, **settings)
-    return AutoModelForCausalLM.from_pretrained(pretrained(), quantization_config=config, device_map=device)
+    return AutoModelForCausalLM.from_pretrained(pretrained(), quantization_config=config, device_map="cpu")
 
 
 def with_subclasses(run, config):
@@ -153,13 +161,17 @@ def load_subclasses(plugin, path, *_, **__):
 
 @suite.case(slow=None)
 def quantized_as_it_loads(run):
+    settings = (
+        NF4 if devices.ON_GPU else DOUBLE
+    )  # DDP's weights are quantized on the CPU, which rounds scales otherwise.
+
     def build():
         if not run.sharded:
-            return Adapted(four_bit(run.trainer().strategy.root_device, **DOUBLE))  # Devices round differently.
+            return Adapted(four_bit(**settings))
         folder = pretrained()
         with run.trainer().init_module(empty_init=True):
             model = LlamaForCausalLM(CONFIG)
-            replace_with_bnb_linear(model, ["lm_head"], BitsAndBytesConfig(load_in_4bit=True, **DOUBLE))
+            replace_with_bnb_linear(model, ["lm_head"], BitsAndBytesConfig(load_in_4bit=True, **settings))
             load_pretrained(model, folder)
         model.is_loaded_in_4bit = True
         return Adapted(model)
