@@ -54,14 +54,24 @@ def _add_adapters(module: nn.Module, rank: int) -> None:
         import peft
     except ImportError:
         raise ValueError("--lora-rank needs peft. Run: pip install peft") from None
+    head = _head_of(module)
+    excluded = [name for name, inner in module.named_modules() if inner is head]
     with torch.device("meta"):
-        peft.inject_adapter_in_model(peft.LoraConfig(r=rank, target_modules="all-linear"), module)
+        config = peft.LoraConfig(r=rank, target_modules="all-linear", exclude_modules=excluded or None)
+        peft.inject_adapter_in_model(config, module)
+
+
+def _head_of(model: Any) -> nn.Module | None:
+    """transformers and peft neither adapt nor quantize it."""
+    if hugging_face.is_model(model):
+        return model.get_output_embeddings()
+    return next((inner for inner in reversed(list(model.modules())) if isinstance(inner, nn.Linear)), None)
 
 
 def _quantize(model: Any, bits: float) -> int:
-    """Return how many layers it has replaced. The head stays as it is, as under transformers."""
+    """Return how many layers it has replaced."""
     frozen = [(name, m) for name, m in model.named_modules() if type(m) is nn.Linear and not m.weight.requires_grad]
-    head = model.get_output_embeddings() if hugging_face.is_model(model) else frozen and frozen[-1][1]
+    head = _head_of(model)
     chosen = [(name, linear) for name, linear in frozen if linear is not head]
     for name, linear in chosen:
         model.set_submodule(name, _QuantizedLinear(linear, bits))

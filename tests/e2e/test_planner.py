@@ -1,19 +1,23 @@
 """Tests `yafsdp plan` against real runs, at the size of real models, and on invalid input."""
 
+import copy
 import json
 import re
 import sys
 from pathlib import Path
 
+import bitsandbytes
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from lightning.pytorch.callbacks import EMAWeightAveraging
 from torch import nn
 from torch.utils.data import DataLoader
 
 from bench_budget import Measured, build
-from lightning_yafsdp import YaFSDPStrategy
+from lightning_yafsdp import YaFSDPStrategy, load_pretrained
 from lightning_yafsdp.cli.main import main
 from llama import PRESETS
 from ranks import make_trainer, run_ranks
@@ -107,6 +111,58 @@ def test_the_plan_is_near_the_measured_peak_and_traffic(plan, model, shape, prec
     )
     assert report["yafsdp"]["peak"] == pytest.approx(peak, rel=0.1)
     assert report["yafsdp"]["traffic"] == pytest.approx(sent, rel=0.02)
+
+
+class FineTuned(MeasuredWithTraffic):
+    """QLoRA with bitsandbytes' 8-bit AdamW, or else a full fine-tune beside a reference model."""
+
+    def __init__(self, folder, quantized):
+        Measured.__init__(self, "tiny")
+        del self.llama
+        self.written, self.reference = [], None
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+        if quantized:
+            config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+            transformers.integrations.replace_with_bnb_linear(model, ["lm_head"], config)
+            load_pretrained(model, folder)
+            model = peft.get_peft_model(model, peft.LoraConfig(r=64, target_modules="all-linear"))
+        self.model = model
+        self.reference = None if quantized else copy.deepcopy(model).requires_grad_(False)
+
+    def training_step(self, tokens):
+        with torch.no_grad():
+            baseline = self.reference(tokens, labels=tokens, use_cache=False).loss if self.reference else 0
+        return super().training_step(tokens) - baseline
+
+    def configure_optimizers(self):
+        trained = [param for param in self.parameters() if param.requires_grad]
+        return torch.optim.AdamW(trained, fused=True) if self.reference else bitsandbytes.optim.AdamW8bit(trained)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="reads memory from /proc")
+@pytest.mark.parametrize(
+    "more", ["--lora-rank 64 --quantize nf4 --optimizer adamw-8bit", "--reference-model --average gpu"]
+)
+def test_a_fine_tuning_plan_is_near_the_measured_peak(plan, tmp_path, more):
+    config = LLAMA | {"num_hidden_layers": 16, "vocab_size": 512}
+    report = plan(config, f"--tokens 128 --precision 32-true {more}")
+    built = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+    built.save_pretrained(tmp_path / "base")
+
+    def work():
+        for steps in (1, 2):  # The first run loads code.
+            callbacks = [EMAWeightAveraging()] * ("--average" in more)
+            trainer = make_trainer(YaFSDPStrategy(**report["options"], transport="collectives"), callbacks=callbacks)
+            module = None
+            with trainer.init_module(empty_init=True):
+                module = FineTuned(tmp_path / "base", "--quantize" in more)
+            trainer.fit(module, DataLoader(torch.randint(256, (2 * steps, 128))))
+        return module.peak_bytes
+
+    peak = run_ranks(work, checked=False)[0]
+    print(f"peak {report['yafsdp']['peak'] / peak:.3f} of the measured")
+    assert report["yafsdp"]["peak"] == pytest.approx(peak, rel=0.1)
 
 
 # The report
