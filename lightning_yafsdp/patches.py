@@ -65,6 +65,8 @@ class Patch(Enum):
     PARAMETER_REGISTRATION = "torch.nn.modules.module.register_module_parameter_registration_hook", Undone.WITH_RUN
     # The state is sharded already, so this constructor must give the plain optimizer that it would wrap.
     ZERO_OPTIMIZER = "torch.distributed.optim.ZeroRedundancyOptimizer.__init__", Undone.WITH_RUN
+    # That class may be imported only during the run. To import it for every run would cost time and memory.
+    NEW_OPTIMIZER_CLASS = "torch.optim.Optimizer.__init_subclass__", Undone.WITH_RUN
     # A 4-bit layer must save its weight through the saved-tensor hooks, or the weight would stay gathered.
     MATMUL_4BIT_FORWARD = "bitsandbytes.autograd._functions.MatMul4Bit.forward", Undone.WITH_RUN
     # This gets the weight back.

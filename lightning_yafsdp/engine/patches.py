@@ -1,6 +1,5 @@
 """The patches of torch that the engine needs during a run. The table in lightning_yafsdp/patches.py has the reasons."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,13 +18,12 @@ from lightning_yafsdp.engine.validation import traced_error
 from lightning_yafsdp.patches import Patch, Patches
 from lightning_yafsdp.tensor import ShardedTensor
 
+_ZERO_MODULE = "torch.distributed.optim.zero_redundancy_optimizer"
+
 
 def patch_torch_for_run(
     backward: BackwardHooks, user_collectives: UserCollectives, running_layers: list[LayerRunner]
 ) -> Patches:
-    with warnings.catch_warnings(action="ignore"):  # This module of torch uses deprecated ones.
-        from torch.distributed.optim import ZeroRedundancyOptimizer
-
     disable = torch.autograd.graph.disable_saved_tensors_hooks
 
     @contextmanager
@@ -44,7 +42,15 @@ def patch_torch_for_run(
     def checkpoint_with_weights(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return original(running_layers[-1].checkpointed(function) if running_layers else function, *args, **kwargs)
 
+    def unwrap_if_zero(cls: type) -> None:
+        if cls.__module__ == _ZERO_MODULE:
+            run_patches.replace(Patch.ZERO_OPTIMIZER, cls, _become_plain_optimizer)
+
     with Patches() as patches:
+        run_patches = patches.enter_context(Patches())
+        for cls in torch.optim.Optimizer.__subclasses__():
+            unwrap_if_zero(cls)
+        patches.replace(Patch.NEW_OPTIMIZER_CLASS, torch.optim.Optimizer, classmethod(unwrap_if_zero))
         patches.wrap(Patch.CHECKPOINT, checkpoint, checkpoint_with_weights, name=compat.CHECKPOINT_SET_UP)
         patches.wrap(Patch.REENTRANT_CHECKPOINT, checkpoint.CheckpointFunction, checkpoint_with_weights)
         patches.replace(Patch.DISABLE_SAVED_TENSOR_HOOKS, torch.autograd.graph, disable_beneath_ours)
@@ -56,7 +62,6 @@ def patch_torch_for_run(
         user_collectives.intercept(patches)
         if compat.script_compiler is not None:
             patches.wrap(Patch.SCRIPT_MODULE, compat.script_compiler, _script_unless_sharded)
-        patches.replace(Patch.ZERO_OPTIMIZER, ZeroRedundancyOptimizer, _become_plain_optimizer)
         handle = nn.modules.module.register_module_parameter_registration_hook(_register_sharded_param)
         patches.add(Patch.PARAMETER_REGISTRATION, undo=handle.remove)
         return patches.pop_all()
@@ -93,7 +98,7 @@ def _become_plain_optimizer(
     overlap_with_ddp: bool = False,
     **defaults: Any,
 ) -> None:
-    if type(self).__module__ != "torch.distributed.optim.zero_redundancy_optimizer":
+    if type(self).__module__ != _ZERO_MODULE:
         raise ValueError(
             f"{type(self).__name__} is a ZeroRedundancyOptimizer with code of its own, and the state is sharded "
             f"already. Derive it from {optimizer_class.__name__} instead. {SEE_COMPATIBILITY}"

@@ -6,7 +6,6 @@ import re
 import sys
 from pathlib import Path
 
-import bitsandbytes
 import peft
 import pytest
 import torch
@@ -135,6 +134,8 @@ class FineTuned(MeasuredWithTraffic):
         return super().training_step(tokens) - baseline
 
     def configure_optimizers(self):
+        import bitsandbytes
+
         trained = [param for param in self.parameters() if param.requires_grad]
         return torch.optim.AdamW(trained, fused=True) if self.reference else bitsandbytes.optim.AdamW8bit(trained)
 

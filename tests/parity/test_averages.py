@@ -1,5 +1,7 @@
 """Lightning's callbacks that average weights keep a shard of the average on each rank, with DDP's numbers."""
 
+import copy
+
 import lightning as L
 import pytest
 import torch
@@ -69,6 +71,22 @@ def read_and_called_by_one_rank(run):
 
     callback = EMAWeightAveraging(devices.TYPE, decay=0.5)
     run.fit(Reads(), callbacks=[callback])
+
+
+@suite.case(slow=None)
+class FollowedByATeacherAndPushedByOneRank(Evaluated):
+    """The two recipes of docs/post-training.md."""
+
+    def build(self):
+        self.teacher = copy.deepcopy(self.blocks).requires_grad_(False)
+
+    @torch.no_grad()
+    def on_train_batch_end(self, *_):
+        torch._foreach_lerp_(list(self.teacher.parameters()), list(self.blocks.parameters()), 0.1)
+        if self.trainer.is_global_zero:
+            for param in self.teacher.parameters():
+                assert type(see(copy.deepcopy(param.detach()))) is torch.Tensor
+        self.trainer.strategy.barrier()
 
 
 @suite.case

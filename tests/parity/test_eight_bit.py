@@ -1,9 +1,10 @@
 """8-bit optimizers step on shards with the blocks of one process, and ZeroRedundancyOptimizer is unwrapped."""
 
+import importlib
+
 import pytest
 import torch
 from torch import nn
-from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import devices
 from lightning_yafsdp import YaFSDPStrategy
@@ -95,9 +96,14 @@ def test_the_state_is_that_of_one_process_across_rank_counts_and_formats(name, t
                if isinstance(value, torch.Tensor))  # fmt: skip
 
 
+def zero_class():
+    """The first call in a rank imports it, which may be in the middle of a run."""
+    return importlib.import_module("torch.distributed.optim").ZeroRedundancyOptimizer
+
+
 def test_what_cannot_step_on_blocks_is_refused():
     refused = {
-        "with code of its own": lambda params: type("Own", (ZeroRedundancyOptimizer,), {})(params, torch.optim.Adam),
+        "with code of its own": lambda params: type("Own", (zero_class(),), {})(params, torch.optim.Adam),
         "LAMB8bit": lambda params: bitsandbytes.optim.LAMB8bit(params),
         "AdamW4bit": torchao.AdamW4bit,
         "AdamW8bit": lambda params: torchao.AdamW8bit(params, block_size=128),
@@ -122,7 +128,7 @@ def zero_redundancy_optimizer(run):
     class Module(Lit):
         def configure_optimizers(self):
             groups = [{"params": list(self.blocks.parameters()), "lr": 0.02}, {"params": list(self.head.parameters())}]
-            optimizer = ZeroRedundancyOptimizer(groups, torch.optim.AdamW, lr=0.01, eps=1e-3)
+            optimizer = zero_class()(groups, torch.optim.AdamW, lr=0.01, eps=1e-3)
             return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
 
     trainer = run.fit(Module(), max_epochs=2)

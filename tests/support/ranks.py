@@ -22,7 +22,6 @@ from pathlib import Path
 import lightning as L
 import torch
 import torch.distributed as dist
-import torch.distributed.optim  # A run imports it, which would cost every rank of every launch.
 from lightning.pytorch.callbacks import Checkpoint
 from torch.utils._pytree import tree_leaves, tree_map_only
 

@@ -165,3 +165,25 @@ def test_all_process_groups_of_a_rank_can_be_listed():
         assert compat.is_group_of_this_job(first_alone) == (rank() == 0)
 
     run_ranks(work)
+
+
+def test_a_step_without_hooks_runs_the_classs_own_code_and_no_hook():
+    param, calls = torch.ones(1, requires_grad=True), []
+    optimizer, param.grad = torch.optim.SGD([param], lr=1), torch.ones(1)
+    optimizer.register_step_pre_hook(lambda *_: calls.append("hook"))
+    compat.step_without_hooks(optimizer)
+    assert (param.item(), calls) == (0, [])
+
+
+def test_a_parent_inherits_what_ddp_ignores_in_its_children():
+    parent = torch.nn.ModuleDict({"child": torch.nn.Linear(1, 1)})
+    parent.child._ddp_params_and_buffers_to_ignore = ["bias"]
+    compat.inherit_ignored_by_ddp(parent)
+    assert compat.ignored_by_ddp(parent) == {"child.bias"}
+
+
+def test_the_names_in_bitsandbytes_and_torchao():
+    pytest.importorskip("bitsandbytes")
+    assert issubclass(compat.bitsandbytes_matmul(), torch.autograd.Function)
+    optimizer = pytest.importorskip("torchao.optim").AdamW8bit([param := torch.ones(4096)])
+    assert compat.torchao_moment(optimizer, param, True).codes.dtype == torch.uint8
