@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import lightning as L
 import torch
@@ -25,7 +26,8 @@ def main() -> None:
         llama = Llama("tiny")
     model, optimizer = fabric.setup(llama, torch.optim.AdamW(llama.parameters(), lr=3e-3))
     text = torch.tensor(list(Path(__file__).read_bytes()))
-    batches = fabric.setup_dataloaders(DataLoader(list(text.unfold(0, 33, 32)), batch_size=4))  # type: ignore[arg-type]
+    samples: Any = text.unfold(0, 33, 32)
+    batches: Any = fabric.setup_dataloaders(DataLoader(samples, batch_size=4))
 
     state = {"model": model, "optimizer": optimizer, "epoch": 0}
     if fabric.broadcast(args.checkpoint.exists()):

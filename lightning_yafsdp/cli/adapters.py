@@ -114,7 +114,7 @@ class Adapters:
                 raise ValueError(f"{' and '.join(keys)} are tied, so an adapter cannot be merged into one of them.")
             weight = sources[tensor]
             if tensor in merging:
-                weight = Weight(weight.shape, weight.dtype, partial(_merge, *merging[tensor], sources))
+                weight = Weight(weight.shape, weight.dtype, partial(_merge, sources, *merging[tensor]))
             for key in keys:  # The original of a module in `modules_to_save` is not used.
                 layer, _, name = key.rpartition(".")
                 trained = self._state.get(f"{layer}.modules_to_save.{self._name}.{name}")
@@ -134,7 +134,7 @@ def _read(stored: FileTensor) -> Iterator[torch.Tensor]:
     yield stored.read_all().flatten()
 
 
-def _merge(layer: Any, key: str, sources: dict[torch.Tensor, Weight]) -> Iterator[torch.Tensor]:
+def _merge(sources: dict[torch.Tensor, Weight], layer: Any, key: str) -> Iterator[torch.Tensor]:
     """Merge a copy of one layer, in fp32."""
     values = {name: sources[tensor].read().float() for name, tensor in layer.state_dict(keep_vars=True).items()}
     layer = copy.deepcopy(layer)

@@ -10,7 +10,7 @@ import lightning as L
 import pytest
 import torch
 import torchmetrics
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.loops import _TrainingEpochLoop
 from lightning.pytorch.strategies import DDPStrategy
 
@@ -20,13 +20,17 @@ from lightning_yafsdp.trainer import _lightning_compat
 from ranks import make_trainer, run_ranks
 from small_runs import Model, batches
 
+NEVER_UNDONE = [Patch.DYNAMO_SKIP_LIST, Patch.LOAD_HYDRA_CONFIG]
+
 
 def patched_attributes(trainer):
     """The attributes of everything that a patch may touch, by identity."""
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
     epoch_loop = trainer.fit_loop.epoch_loop
     instances = [trainer, trainer.fit_loop, epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop]
     instances += [trainer.predict_loop, trainer._signal_connector, trainer._checkpoint_connector]
-    instances += [trainer.precision_plugin, *trainer.checkpoint_callbacks]
+    instances += [trainer.precision_plugin, *trainer.callbacks]
     names = {patch.target.rpartition(".")[2] for patch in Patch}
     return {
         "run": [
@@ -35,6 +39,9 @@ def patched_attributes(trainer):
             torch.utils.checkpoint.CheckpointFunction.apply,
             torch.distributed.ProcessGroup._start_coalescing,
             torchmetrics.Metric.sync,
+            ZeroRedundancyOptimizer.__init__,
+            vars(torch.optim.Optimizer).get("__init_subclass__"),
+            _torch_compat.bitsandbytes_matmul().backward,
             len(torch.nn.modules.module._global_parameter_registration_hooks),
             *(name for instance in instances for name in vars(instance) if name in names),
         ],
@@ -55,9 +62,13 @@ def test_every_patch_is_applied_and_undone_in_time(raises):
                 raise ArithmeticError
 
     def work():
-        saving = ModelCheckpoint(".", save_last="link")
-        trainer = make_trainer(YaFSDPStrategy(async_checkpoint=True), precision="bf16-mixed", callbacks=[saving])
+        from bitsandbytes.nn import Linear4bit
+
+        callbacks = [ModelCheckpoint(".", save_last="link"), WeightAveraging(), StochasticWeightAveraging(0.1, 9)]
+        trainer = make_trainer(YaFSDPStrategy(async_checkpoint=True), precision="bf16-mixed", callbacks=callbacks)
         before, module = patched_attributes(trainer), Observed()
+        module.unused = Linear4bit(8, 8)
+        callbacks[1].should_update = lambda **_: False
         with (
             mock.patch.object(Patches, "replace", autospec=True, side_effect=Patches.replace) as replace,
             mock.patch.object(Patches, "add", autospec=True, side_effect=Patches.add) as add,
@@ -67,7 +78,7 @@ def test_every_patch_is_applied_and_undone_in_time(raises):
             except ArithmeticError:
                 assert raises
         applied = {call.args[1] for call in replace.call_args_list + add.call_args_list}
-        assert set(Patch) - applied == {Patch.ATTENTION, Patch.DYNAMO_SKIP_LIST}
+        assert set(Patch) - applied == {Patch.ATTENTION, Patch.CONVERT_MODULE, *NEVER_UNDONE}
         assert "resume_start" not in module.during["run"] and "advance" in module.during["run"]
         assert all(now != then for now, then in zip(module.during["tensors"], before["tensors"], strict=True))
         assert patched_attributes(trainer)["run"] == before["run"]
@@ -91,10 +102,7 @@ def test_the_manual_has_the_same_table():
     )
     rows = re.findall(r"^\| `([^`]*)` \|.*\| ([^|]*) \|$", text, re.MULTILINE)
     assert rows == [(patch.target, patch.undone.value) for patch in Patch]
-    assert [patch for patch in Patch if patch.undone is Undone.NEVER] == [
-        Patch.DYNAMO_SKIP_LIST,
-        Patch.LOAD_HYDRA_CONFIG,
-    ]
+    assert [patch for patch in Patch if patch.undone is Undone.NEVER] == NEVER_UNDONE
 
 
 def lose_a_name_of_torch():

@@ -239,7 +239,7 @@ def test_graph_of_a_run_that_has_ended_is_refused():
 
     def work():
         quiet_trainer(YaFSDPStrategy()).fit(module := Module(), batches(1))
-        with pytest.raises(RuntimeError, match="run of the Trainer that has ended"):
+        with pytest.raises(RuntimeError, match="run that has ended"):
             module.kept.backward()
 
     run_ranks(work, 1)
