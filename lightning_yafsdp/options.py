@@ -85,6 +85,7 @@ class RunSettings:
 
     training: bool = True
     autocast_dtype: torch.dtype | None = None
+    shares_units: bool = field(default=True, repr=False)  # False in a dry run of `cpu_offload`
     batches: int = field(default=1, repr=False)  # in one optimizer step
     announce: Callable[[str], None] = field(default=print, repr=False)  # It hears each choice of `memory_budget`.
 

@@ -123,7 +123,11 @@ def make_engine(
     module: nn.Module, config: DryRunConfig, recorder: Recorder, **options: Any
 ) -> tuple[Engine, torch.optim.Optimizer]:
     options |= {"param_dtype": config.param_dtype, "reduce_dtype": config.reduce_dtype}
-    settings = RunSettings(autocast_dtype=AUTOCAST_DTYPES.get(config.precision), announce=lambda _: None)
+    settings = RunSettings(
+        autocast_dtype=AUTOCAST_DTYPES.get(config.precision),
+        shares_units=not config.cpu_offload,
+        announce=lambda _: None,
+    )
     layers = tuple(config.layers) if config.layers else None
     engine = Engine(module, Options(layers=layers, **options), settings, FakeCommContext(config.mesh, recorder))
     optimizer = OPTIMIZERS[config.optimizer]([param for param in module.parameters() if param.requires_grad])

@@ -77,14 +77,22 @@ class Engine:
         self.num_recomputed = validation.count_recomputed(options.activation_checkpointing, len(stack))
         dtypes = DTypes(autocast=settings.autocast_dtype, param=options.param_dtype, reduce=options.reduce_dtype)
         reshards, all_to_all = options.zero_stage == 3, comm.collectives.uses_all_to_all
+        offloads = bool(options.cpu_offload) and comm.device.type != "cpu"
         self._quantized = parts = quantized.find_parts(module)
         self.plan = make_plan(
-            module, self.layers, comm.mesh.shard_size, dtypes, reshards=reshards, all_to_all=all_to_all, parts=parts
+            module,
+            self.layers,
+            comm.mesh.shard_size,
+            dtypes,
+            reshards=reshards,
+            all_to_all=all_to_all,
+            parts=parts,
+            shares_units=settings.shares_units and not offloads,
         )
         self.num_kept = len(self.plan.units) - 1 if options.zero_stage == 2 else 0  # not resharded after forward
 
         self.offload = offload = None
-        if options.cpu_offload and comm.device.type != "cpu":
+        if offloads:
             self.offload = offload = Offload(options.cpu_offload, self.plan, comm, training=settings.training)
             if options.cpu_offload == "auto":
                 options = replace(options, memory_budget=options.memory_budget or "auto")

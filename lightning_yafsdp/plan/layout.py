@@ -115,10 +115,12 @@ def make_plan(
     reshards: bool = True,
     all_to_all: bool = True,
     parts: Parts | None = None,
+    shares_units: bool = True,
 ) -> Plan:
     """A layer's unit is the parameters with two or more dimensions that only it holds. All others are in the root.
 
     `reshards` is False if every unit is going to have a weight buffer of its own. For `all_to_all`, see `Plan`.
+    Without `shares_units`, even the smallest layer has a unit of its own, which keeps the buffers small.
     """
     dtypes, parts = dtypes or DTypes(), parts or {}
     ignored = ignored_by_ddp(root)
@@ -150,7 +152,7 @@ def make_plan(
             cast |= {param: dtypes.autocast for param in matrices if _only_autocast_reads(param, holders[param], total)}
         members_of[layer] = [(unassigned.pop(param), param, cast.get(param, param.dtype)) for param in matrices]
     units = []
-    for first, *others in _small_layers_together(members_of):
+    for first, *others in _small_layers_together(members_of) if shares_units else zip(members_of, strict=True):
         name = f"{first.name} to {others[-1].name}" if others else first.name
         members = [member for layer in (first, *others) for member in members_of[layer]]
         flats = _flats(_in_parts(members, parts), shard_size, dtypes.reduce, is_root=False)

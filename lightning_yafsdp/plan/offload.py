@@ -29,8 +29,9 @@ def level_of(option: OffloadOption, plan: Plan) -> int:
 
 
 def staging_bytes(plan: Plan) -> int:
-    """The size of one staging buffer. A small model needs no more than a shard with its gradient and Adam's state."""
-    return min(_STAGING_BYTES, max([_LEAST_STAGING_BYTES, *(16 * flat.chunk for flat in plan.flats())]))
+    """The size of one staging buffer. With small shards it is smaller, so that the two take no more than a layer's
+    shard with its gradient and Adam's state."""
+    return min(_STAGING_BYTES, max([_LEAST_STAGING_BYTES, *(8 * flat.chunk for flat in plan.flats())]))
 
 
 def device_bytes(plan: Plan, option: OffloadOption) -> int:

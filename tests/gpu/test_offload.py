@@ -148,10 +148,7 @@ class Deep(L.LightningModule):
 
 def fit_deep(tokens=2, module=None, trainer=None, **options):
     data = torch.utils.data.DataLoader(list(torch.ones(4, tokens, Deep.WIDTH)), batch_size=None)
-    with mock.patch("lightning_yafsdp.plan.layout.MAX_SHARED_NUMEL", 0):
-        quiet_trainer(YaFSDPStrategy(**options), gradient_clip_val=1, **trainer or {}).fit(
-            module := module or Deep(), data
-        )
+    quiet_trainer(YaFSDPStrategy(**options), gradient_clip_val=1, **trainer or {}).fit(module := module or Deep(), data)
     return module
 
 
@@ -206,7 +203,7 @@ def test_the_end_of_a_run_does_not_copy_the_host_memory():
 def test_the_plan_is_near_the_measured_peak(option):
     def plan():
         arguments = "--ranks 2 --tokens 64 --precision 32-true --memory 1GB --json --cpu-offload"
-        with mock.patch("lightning_yafsdp.plan.layout.MAX_SHARED_NUMEL", 0), redirect_stdout(text := io.StringIO()):
+        with redirect_stdout(text := io.StringIO()):
             main(["plan", f"{__file__}:for_planner", *arguments.split(), option])
         return json.loads(text.getvalue())
 
