@@ -5,19 +5,21 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch import Trainer, callbacks
+from lightning.pytorch.callbacks import StochasticWeightAveraging
 
 from lightning_yafsdp.checkpoint.restore import reading_local_shards
 from lightning_yafsdp.engine.engine import Engine
 from lightning_yafsdp.patches import Patch, Patches
 from lightning_yafsdp.trainer._lightning_compat import average_of, device_for_average, without_device_for_average
 
+WeightAveraging: Any = getattr(callbacks, "WeightAveraging", ())  # Lightning has it from 2.6 on.
+
 
 def copy_on_the_host(trainer: Trainer, patches: Patches) -> None:
     """Call this before the callbacks are set up."""
 
-    def set_up(callback: WeightAveraging, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def set_up(callback: Any, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         with without_device_for_average(callback):
             original(*args, **kwargs)
 

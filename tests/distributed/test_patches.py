@@ -10,7 +10,7 @@ import lightning as L
 import pytest
 import torch
 import torchmetrics
-from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.loops import _TrainingEpochLoop
 from lightning.pytorch.strategies import DDPStrategy
 
@@ -55,6 +55,8 @@ def patched_attributes(trainer):
 
 @pytest.mark.parametrize("raises", [False, True])
 def test_every_patch_is_applied_and_undone_in_time(raises):
+    averaging = pytest.importorskip("lightning", minversion="2.6").pytorch.callbacks.WeightAveraging
+
     class Observed(Model):
         def on_train_batch_end(self, *_):
             self.during = patched_attributes(self.trainer)
@@ -64,7 +66,7 @@ def test_every_patch_is_applied_and_undone_in_time(raises):
     def work():
         from bitsandbytes.nn import Linear4bit
 
-        callbacks = [ModelCheckpoint(".", save_last="link"), WeightAveraging(), StochasticWeightAveraging(0.1, 9)]
+        callbacks = [ModelCheckpoint(".", save_last="link"), averaging(), StochasticWeightAveraging(0.1, 9)]
         trainer = make_trainer(YaFSDPStrategy(async_checkpoint=True), precision="bf16-mixed", callbacks=callbacks)
         before, module = patched_attributes(trainer), Observed()
         module.unused = Linear4bit(8, 8)

@@ -11,7 +11,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from lightning.pytorch.callbacks import EMAWeightAveraging
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -146,6 +145,7 @@ class FineTuned(MeasuredWithTraffic):
     "more", ["--lora-rank 64 --quantize nf4 --optimizer adamw-8bit", "--reference-model --average gpu"]
 )
 def test_a_fine_tuning_plan_is_near_the_measured_peak(plan, tmp_path, more):
+    lightning = pytest.importorskip("lightning", minversion="2.6")
     config = LLAMA | {"num_hidden_layers": 16, "vocab_size": 512}
     report = plan(config, f"--tokens 128 --precision 32-true {more}")
     built = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
@@ -153,7 +153,7 @@ def test_a_fine_tuning_plan_is_near_the_measured_peak(plan, tmp_path, more):
 
     def work():
         for steps in (1, 2):  # The first run loads code.
-            callbacks = [EMAWeightAveraging()] * ("--average" in more)
+            callbacks = [lightning.pytorch.callbacks.EMAWeightAveraging()] * ("--average" in more)
             trainer = make_trainer(YaFSDPStrategy(**report["options"], transport="collectives"), callbacks=callbacks)
             module = None
             with trainer.init_module(empty_init=True):

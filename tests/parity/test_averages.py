@@ -5,7 +5,7 @@ import copy
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import EMAWeightAveraging, StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import StochasticWeightAveraging
 from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
@@ -17,6 +17,9 @@ from lightning_yafsdp.trainer._lightning_compat import average_of
 from lightning_yafsdp.trainer.strategy import runtime_of
 from parity_suite import WIDTH, Evaluated, Suite, batches, quiet_trainer, see
 from ranks import rank, run_ranks
+
+pytest.importorskip("lightning", minversion="2.6")
+EMAWeightAveraging, WeightAveraging = L.pytorch.callbacks.EMAWeightAveraging, L.pytorch.callbacks.WeightAveraging
 
 suite = Suite(3, fast="ema|swa-resumed", slow=[])
 
