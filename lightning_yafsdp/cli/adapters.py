@@ -48,8 +48,11 @@ class Adapters:
         self.config: Any = _lora_config(saved, base, alpha) if config is None else _read_config(config)
         if base.module.can_generate() and self.config.task_type is None:  # AutoPeftModel finds the class by it.
             self.config.task_type = "SEQ_2_SEQ_LM" if base.module.config.is_encoder_decoder else "CAUSAL_LM"
-        with torch.device("meta"):
-            self._model: Any = peft.get_peft_model(base.module, self.config, self._name)
+        try:
+            with torch.device("meta"):
+                self._model: Any = peft.get_peft_model(base.module, self.config, self._name)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"peft cannot adapt {base.name} with these settings: {error}") from error
         self.config.base_model_name_or_path, self.config.inference_mode = base.name, True
         if self.config.task_type is None:
             self.config.auto_mapping = {"base_model_class": own.__name__, "parent_library": own.__module__}

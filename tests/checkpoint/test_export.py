@@ -182,7 +182,9 @@ def test_what_would_not_open_is_refused_with_what_is_missing(tmp_path, capsys):
     train_and_save(adapted, tmp_path / "norm.ckpt")
     torch.save({"state_dict": {"net.prompt_encoder.default.embedding.weight": torch.ones(2)}}, tmp_path / "prompt.ckpt")
     LoraConfig(r=2, target_modules=["q_proj"]).save_pretrained(tmp_path / "settings")
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "r": "2"}')
     for name, options, words in [
+        ("lora.ckpt", [*base, "--adapter-config", tmp_path], "peft cannot adapt"),
         ("lora.ckpt", [], "Pass --base"),
         ("lora.ckpt", base, "pass --lora-alpha"),
         ("lora.ckpt", [*base, "--adapter-config", tmp_path / "settings"], "adapters differ .*k_proj"),
