@@ -313,7 +313,8 @@ def test_the_devices_peak_stays_within_the_budget_and_uses_it(precision, accumul
         batches = [short] * 4 + [short, long, long, long]
         least = refusal(Watched(), [long] * 4, **options)
         most, _ = device_peak([long] * 4, {"zero_stage": 2}, **options)
-        budgets = (least, (least + most) // 2, int(1.2 * most))
+        torch.distributed.all_gather_object(peaks := [0, 0], most)  # Padding has no state, so they may differ.
+        budgets = (least, (least + max(peaks)) // 2, int(1.2 * max(peaks)))
         return [(budget, *device_peak(batches, {"memory_budget": budget}, **options)) for budget in budgets]
 
     for results in run_ranks(work):
