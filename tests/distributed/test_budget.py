@@ -56,7 +56,7 @@ def test_sizes_are_read(text, size):
     assert parse_size(text, "memory_budget") == size
 
 
-@pytest.mark.parametrize("text", ["", "lots", "70G", "70,5GB", "-1GB", "70%", 0, 0.8, True, float("inf"), "1e999"])
+@pytest.mark.parametrize("text", ["", "lots", "70Q", "70,5GB", "-1GB", "70%", 0, 0.8, True, float("inf"), "1e999"])
 def test_other_values_are_refused(text):
     with pytest.raises(ValueError, match=r"memory_budget=.* is not a size"):
         YaFSDPStrategy(memory_budget=text)

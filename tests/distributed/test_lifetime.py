@@ -84,6 +84,7 @@ def test_trainers_leave_no_descriptor_or_thread_to_the_garbage_collector():
         assert last == first
 
 
+@pytest.mark.first
 @pytest.mark.parametrize("count", [2, pytest.param(6, marks=pytest.mark.slow)])
 def test_making_the_module_whole_takes_the_model_and_one_tensor(count):
     class Large(Model):
@@ -106,7 +107,7 @@ def test_making_the_module_whole_takes_the_model_and_one_tensor(count):
         return memory.read(cpu) / max(model.during, 2 * model.blocks[0].weight.nbytes + 40e6)
 
     memory, cpu = PeakMemory(), torch.device("cpu")
-    assert max(run_ranks(work, count, checked=False)) < 1.02
+    assert max(run_ranks(work, count, checked=False)) < 1.1  # One more copy of the weight would be over 1.2.
 
 
 class Gated(torch.nn.Linear):

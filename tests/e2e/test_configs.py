@@ -73,6 +73,7 @@ def test_every_option_can_be_set_from_the_command_line(tmp_path):
         "zero_stage": 2,
         "activation_checkpointing": "all",
         "memory_budget": "70GiB",
+        "cpu_offload": "optimizer",
         "param_dtype": "bfloat16",
         "reduce_dtype": "bfloat16",
         "shard_size": "node",
