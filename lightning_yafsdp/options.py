@@ -37,6 +37,7 @@ class Options:
     activation_checkpointing: int | Literal["all"] = 0
     memory_budget: int | Literal["auto"] | None = None
     cpu_offload: OffloadOption = False
+    expert_parallel: bool = False
     param_dtype: torch.dtype | None = None
     reduce_dtype: torch.dtype | None = None
     broadcast_buffers: bool = True
@@ -55,6 +56,7 @@ class Options:
         given = {option.name: arguments[option.name] for option in fields(cls)}
         _one_of(given, "zero_stage", 2, 3)
         _one_of(given, "cpu_offload", False, "optimizer", True, "auto")
+        _one_of(given, "expert_parallel", False, True)
         _one_of(given, "transport", "auto", "collectives")
         _one_of(given, "checkpoint_format", "file", "distributed")
         _one_of(given, "async_checkpoint", False, True)

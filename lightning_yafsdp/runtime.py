@@ -172,8 +172,12 @@ class Runtime:
         assert engine is not None
         recomputed = None if engine.budget else engine.num_recomputed
         inform(summary.describe(engine.plan, engine.layers, engine.comm.mesh, engine.num_kept, recomputed))
+        if engine.plan.experts:
+            inform(summary.describe_experts(engine.plan))
         if engine.offload is not None:
             inform(summary.describe_offload(engine.offload.option))
+        for warning in summary.gathered_experts(engine.gathered_experts):
+            warn(warning)
         if advice := summary.advice(engine.plan, engine.num_kept):
             warn(advice)
 

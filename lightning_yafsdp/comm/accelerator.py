@@ -1,4 +1,4 @@
-"""The streams and events of a GPU. A step never makes the host wait for the device.
+"""The streams and events of a GPU. In a step, the host waits for the device only for the token counts of experts.
 
 ProcessGroupNCCL runs a collective called with `async_op=False` on the current stream and returns at once, so the
 streams below order NCCL's kernels directly. They touch only memory that lives as long as the run, or that is given up

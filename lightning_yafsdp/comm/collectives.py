@@ -69,7 +69,7 @@ class Collectives(ABC):
     def all_reduce_replicas(self, shard: torch.Tensor, staging: torch.Tensor | None) -> None:
         """Average the shard over the ranks that hold the same shard in other shard groups, in `staging`'s dtype."""
         total = shard if staging is None else staging.copy_(shard)
-        _store_mean(shard, total, self._sum_over_replicas(total), accumulate=False)
+        store_mean(shard, total, self._sum_over_replicas(total), accumulate=False)
 
     def all_reduce(self, partial: torch.Tensor, *, maximum: bool) -> None:
         """Take the sum or the maximum over the shard group."""
@@ -157,7 +157,7 @@ class NativeCollectives(Collectives):
     def _reduce_in_place(self, shard: torch.Tensor, full: torch.Tensor, accumulate: bool) -> None:
         total = self._own_chunk(full)
         self._sum_chunks(total, full)
-        _store_mean(shard, total, self._size, accumulate=accumulate)
+        store_mean(shard, total, self._size, accumulate=accumulate)
 
     def _parts(
         self, shard: torch.Tensor, full: torch.Tensor, staging: torch.Tensor
@@ -216,7 +216,7 @@ class DirectCollectives(Collectives):
         if own.dtype == shard.dtype:
             for target, source in self._rounds:
                 own.add_(self._exchange(chunks[target], target, inbox, source))
-            _store_mean(shard, own, self._size, accumulate=accumulate)
+            store_mean(shard, own, self._size, accumulate=accumulate)
             return
         block, terms = staging[own.nbytes :], [own]
         for target, source in self._rounds:
@@ -259,7 +259,7 @@ def add_mean(
             part.add_(wide.copy_(term), alpha=1 / count)
 
 
-def _store_mean(shard: torch.Tensor, total: torch.Tensor, count: int, *, accumulate: bool) -> None:
+def store_mean(shard: torch.Tensor, total: torch.Tensor, count: int, *, accumulate: bool) -> None:
     if accumulate:
         shard.add_(total, alpha=1 / count)
     elif shard.dtype == total.dtype:

@@ -98,6 +98,14 @@ class CommContext:
         with self.waiting_for("the pending collectives"):
             self.streams.join(reason)
 
+    def read(self, tensor: torch.Tensor, label: str) -> list[Any] | None:
+        """Wait on the host for the tensor's values. A dry run has none, and returns None."""
+        with self.waiting_for(label):
+            values = tensor.tolist()
+        if self._aborted:  # See Note [Aborting NCCL].
+            raise self.watchdog.explain(label)
+        return values
+
     @contextlib.contextmanager
     def collective(self, label: str) -> Iterator[Collectives]:
         """Enclose a collective outside the schedule. It runs on the compute stream, so it may use any memory."""

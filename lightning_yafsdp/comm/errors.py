@@ -14,6 +14,7 @@ _LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{_PACKAGE}{os.sep}")
 _DOCS = _PACKAGE / "docs" if (_PACKAGE / "docs").is_dir() else _PACKAGE.parent / "docs"
 SEE_DOCS = f"See {_DOCS / 'troubleshooting.md'}."
 SEE_COMPATIBILITY = f"See {_DOCS / 'compatibility.md'}."  # It ends every refusal.
+SEE_EXPERTS = f"See {_DOCS / 'experts.md'}."
 
 
 def is_library(file: str) -> bool:

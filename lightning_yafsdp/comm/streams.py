@@ -35,6 +35,7 @@ class Wait(Enum):
     # A job waits for all work that is queued on the compute stream.
     WEIGHT_BUFFER_FREE = auto()  # An all-gather starts after the buffer's last use, and after the optimizer's step.
     GRADIENT_WRITTEN = auto()  # A reduce-scatter starts after backward has filled the buffer.
+    ROWS_WRITTEN = auto()  # An all-to-all of expert parallelism starts after its rows are computed.
     HOST_WRITTEN = auto()  # A copy to a staging buffer starts after earlier writes to the host's shards.
     UPDATED = auto()  # A copy from a staging buffer starts after the optimizer has written to it.
     # A job waits for a job on another stream.
@@ -44,6 +45,7 @@ class Wait(Enum):
     ALL_REDUCED = auto()  # A reduce-scatter writes to memory after the last all-reduce of that memory.
     # The compute stream waits for a job.
     GATHERED = auto()  # A layer computes after its all-gather.
+    ROWS_RECEIVED = auto()  # Rows are used after their all-to-all.
     GRADIENT_BUFFER_FREE = auto()  # Backward writes to a buffer after its last reduce-scatter.
     BORROWED_MEMORY_FREE = auto()  # Backward writes to a buffer after the all-gather that has borrowed it.
     REDUCED = auto()  # A gradient shard is used after its reduce-scatter.
@@ -54,10 +56,17 @@ class Wait(Enum):
     COMMUNICATOR_IDLE = auto()  # A collective on the compute stream starts after the scheduled ones.
 
 
-JobKind = Literal["all-gather", "reduce-scatter", "all-reduce", "copy-in", "copy-out"]
+JobKind = Literal["all-gather", "reduce-scatter", "all-to-all", "all-reduce", "copy-in", "copy-out"]
 IntervalKind = JobKind | Literal["negotiation"]
 # The index of the stream that runs each kind.
-STREAM_OF: dict[JobKind, int] = {"all-gather": 0, "reduce-scatter": 0, "all-reduce": 1, "copy-in": 2, "copy-out": 3}
+STREAM_OF: dict[JobKind, int] = {
+    "all-gather": 0,
+    "reduce-scatter": 0,
+    "all-to-all": 0,
+    "all-reduce": 1,
+    "copy-in": 2,
+    "copy-out": 3,
+}
 
 
 @dataclass(slots=True, eq=False)

@@ -149,6 +149,10 @@ class BackwardHooks:
         """Whether a gradient may go straight to the buffer. If not, autograd or the user's hooks must see it first."""
         return self.track_backward_pass() is Phase.BACKWARD and not compat.gradient_hooks(param.sharded)
 
+    def expect_gradients(self) -> None:
+        """Finalize this pass, even if its only gradients are those that other ranks compute for this one."""
+        self._must_finalize = True
+
     def accumulate_grad(self, param: ParamState, grad: torch.Tensor) -> None:
         """Copy or add this rank's full gradient to the buffer."""
         if not param.sharded.requires_grad:  # It was frozen after the forward pass.

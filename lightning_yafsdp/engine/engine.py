@@ -39,6 +39,8 @@ from lightning_yafsdp.engine.averages import Averages
 from lightning_yafsdp.engine.backward import BackwardHooks
 from lightning_yafsdp.engine.claims import CHECK_PERIOD, CHECKED_STEPS, UnshardedParams
 from lightning_yafsdp.engine.differences import RUNNING_STATISTIC
+from lightning_yafsdp.engine.expert_modules import choose_experts
+from lightning_yafsdp.engine.expert_parallel import ExpertParallel
 from lightning_yafsdp.engine.forward import LayerRunner
 from lightning_yafsdp.engine.generation import NoGradPasses
 from lightning_yafsdp.engine.grad_buffers import GradBuffers
@@ -79,6 +81,9 @@ class Engine:
         reshards, all_to_all = options.zero_stage == 3, comm.collectives.uses_all_to_all
         offloads = bool(options.cpu_offload) and comm.device.type != "cpu"
         self._quantized = parts = quantized.find_parts(module)
+        experts, self.gathered_experts = (
+            choose_experts(module, dtypes, parts, comm) if options.expert_parallel else ([], {})
+        )
         self.plan = make_plan(
             module,
             self.layers,
@@ -88,6 +93,7 @@ class Engine:
             all_to_all=all_to_all,
             parts=parts,
             shares_units=settings.shares_units and not offloads,
+            experts={each.name: each.module for each in experts},
         )
         self.num_kept = len(self.plan.units) - 1 if options.zero_stage == 2 else 0  # not resharded after forward
 
@@ -143,6 +149,7 @@ class Engine:
         policies = {layer.name: self._recompute_policy(position) for position, layer in enumerate(stack)}
         shared = state, self.weights, scheduler, self.backward, self._precision, self._no_grad, comm, parts
         self._layer_runners = [LayerRunner(layer, *shared, recompute=policies.get(layer.name)) for layer in self.layers]
+        self._experts = ExpertParallel(experts, state, self.grads, scheduler, self.backward, comm, warnings)
         self.module_buffers = module_buffers.track(module, comm)
         self._unsharded_params = UnshardedParams(module)
         self._batches = 0
@@ -259,6 +266,7 @@ class Engine:
         for runner in self._layer_runners:
             runner.wrapper.remove()
         self._layer_runners.clear()
+        self._experts.close()
         self.state.context.communicator = self._after_run
         self.state.context.mark_written()
         # A graph that the module keeps, as in a stored loss, still refers to these parts.

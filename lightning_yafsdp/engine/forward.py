@@ -68,7 +68,8 @@ class LayerRunner:
         for module in self._modules:
             table = compat.parameter_table(module)
             for key, tensor in table.items():
-                if tensor not in parts and (param := state.by_tensor.get(tensor)):
+                param = None if tensor in parts else state.by_tensor.get(tensor)
+                if param is not None and not param.flat.unit.holds_experts:
                     self._registrations.setdefault(param, []).append((table, key))
                     is_weight = key == "weight" and isinstance(module, (*AUTOCAST_MODULES, nn.Embedding))
                     if is_weight and (param.flat.is_autocast_only or direct_grad.pays_off(param)):
@@ -143,11 +144,13 @@ class LayerRunner:
         if part is not None:  # Its first run saved through the checkpoint's hooks, and so must this one.
             with quantized:
                 return part(*args, **kwargs)
-        observe = None if self._recompute is None else self._recompute.observer()
-        saved = SavedTensorHooks(binding.views, self._unshard_param, observe, self._differences)
+        saved = SavedTensorHooks(binding.views, self._unshard_param, self.observer(), self._differences)
         with probe or nullcontext(), torch.autograd.graph.saved_tensors_hooks(saved, saved.unpack), quantized:
             call = self.wrapper.compiled or self.wrapper.eager
             return compat.call_under(None if probe else compiler, call, args, kwargs)
+
+    def observer(self) -> Observer | None:
+        return None if self._recompute is None else self._recompute.observer()
 
     def checkpointed(self, part: Callable[..., Any]) -> Callable[..., Any]:
         """The layer is passing a part of its forward to torch's `checkpoint`, as the layers of transformers do. Return
@@ -270,26 +273,28 @@ class ParamBinding:
 
 
 class ForwardOverride:
-    """Replaces a module's `forward` for one call of its layer. If the model keeps, wraps or copies it, it behaves like
-    the module's own `forward` after that call."""
+    """Replaces a module's `forward` until it is removed. If the model keeps, wraps or copies it, it behaves like the
+    module's own `forward` after that."""
 
-    __slots__ = ("_forward", "_module")
+    __slots__ = ("_forward", "_module", "_previous")
 
     def __init__(self, module: nn.Module, forward: Callable[..., Any]) -> None:
-        self._module = module
+        self._module, self._previous = module, vars(module).get("forward")
         self._forward: Callable[..., Any] | None = forward
         vars(module)["forward"] = self
 
-    def __call__(self, input: Any) -> Any:
-        return type(self._module).forward(self._module, input) if self._forward is None else self._forward(input)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return (self._forward or self._previous or partial(type(self._module).forward, self._module))(*args, **kwargs)
 
     def __reduce__(self) -> Any:
-        return partial, (type(self._module).forward, self._module)
+        return partial, (self._previous,) if self._previous else (type(self._module).forward, self._module)
 
     def remove(self) -> None:
         self._forward = None
         if vars(self._module).get("forward") is self:
             del vars(self._module)["forward"]
+            if self._previous is not None:
+                vars(self._module)["forward"] = self._previous
 
 
 class _SavedParam:
@@ -338,12 +343,12 @@ class SavedTensorHooks(compat.PassingPackHook):
             return self.enclosing[1](packed)
         tensor, saved_version = packed
         if version(tensor) != saved_version:  # Autograd leaves this check to whoever installs hooks.
-            raise _modified_error(f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)}")
+            raise modified_error(f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)}")
         return tensor
 
     def _unpack_param(self, saved: _SavedParam) -> torch.Tensor:
         if version(saved.param.sharded) != saved.version:
-            raise _modified_error(saved.param.name)
+            raise modified_error(saved.param.name)
         full = self._unshard(saved.param).tensor
         if saved.shard() is not saved.param.sharded.local_shard or saved.assignments != saved.param.data_assignments:
             raise RuntimeError(
@@ -363,7 +368,7 @@ def _unshard_param(hooks: BackwardHooks, scheduler: Scheduler, weights: WeightBu
     return weights.view_of(param)
 
 
-def _modified_error(what: str) -> RuntimeError:
+def modified_error(what: str) -> RuntimeError:
     return RuntimeError(
         f"one of the variables needed for gradient computation has been modified by an inplace operation: {what}"
     )

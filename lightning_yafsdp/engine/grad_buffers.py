@@ -33,6 +33,7 @@ from typing import Any
 import torch
 
 from lightning_yafsdp._torch_compat import base_of
+from lightning_yafsdp.comm.collectives import store_mean
 from lightning_yafsdp.comm.context import CommContext
 from lightning_yafsdp.comm.errors import SEE_COMPATIBILITY
 from lightning_yafsdp.comm.streams import Job, Wait
@@ -80,11 +81,12 @@ class GradBuffers:
         self._state, self._comm = state, comm
         self._reduce_dtype, self._staging_limit = state.plan.dtypes.reduce, costs.staging_limit(state.plan)
         self.shards = {flat: GradShard(flat, comm, state) for flat in state.flats if training and flat.plan.trainable}
-        self._with_memory = set(self.shards)
+        self._with_memory = {flat for flat in self.shards if not flat.unit.holds_experts}
         self._shared = comm.allocate(0, torch.uint8)
         by_side = {side: _Buffer(self._shared) for side in (0, 1, None)}
-        self._buffer_of = {u: _Buffer(self._shared) if u.plan.borrows else by_side[u.plan.buffer] for u in state.units}
-        self._in_shared = list(dict.fromkeys(self._buffer_of[unit] for unit in state.units[1:]))
+        units = [*state.units, *state.expert_units]
+        self._buffer_of = {u: _Buffer(self._shared) if u.plan.borrows else by_side[u.plan.buffer] for u in units}
+        self._in_shared = list(dict.fromkeys(self._buffer_of[unit] for unit in units[1:]))
         # See Note [Embeddings and heads].
         self._lent_bytes = 0
         self._evict_weights: Callable[[bool], bool] = lambda _: False
@@ -100,7 +102,8 @@ class GradBuffers:
         self._frozen_mask = sum(1 << param.index for param in state.params if not param.sharded.requires_grad)
         self.lay_out()
         for flat in sorted(self.shards, key=lambda flat: -flat.plan.chunk):
-            self._staging_for(flat, accumulate=False)
+            if flat in self._with_memory:
+                self._staging_for(flat, accumulate=False)
             self._replica_staging_for(flat)
             if self.shards[flat].is_16_bit or offloads:
                 self._sum_for(flat).take(flat.plan.chunk, flat.plan.sum_dtype)
@@ -145,12 +148,33 @@ class GradBuffers:
 
         `all_reduce` is False if more backward passes will be accumulated before the replicas need to agree.
         """
-        comm = self._comm
-        if flat not in self.shards:
-            self.shards[flat] = GradShard(flat, comm, self._state)
-        shard, (full, buffer) = self.shards[flat], self._complete_gradient(flat)
-        accumulate = shard.begin_reduction()
+        full, buffer = self._complete_gradient(flat)
+        accumulate = self._shard_of(flat).begin_reduction()
         staging = self._staging_for(flat, accumulate=accumulate)
+        collective = partial(self._comm.collectives.reduce_scatter, full=full, staging=staging, accumulate=accumulate)
+        job = self._submit_sum(flat, collective, accumulate=accumulate, all_reduce=all_reduce)
+        if buffer is not None:
+            buffer.last_reduce_scatter = job
+
+    def add_expert_gradient(self, param: ParamState, grad: torch.Tensor | None, *, all_reduce: bool) -> None:
+        """In place of a reduce-scatter, take the gradient of this rank's experts from all tokens of the shard group.
+        All ranks must call this. The caller must hold `grad` until it has waited for a later job."""
+        accumulate, size = self._shard_of(param.flat).begin_reduction(), self._comm.mesh.shard_size
+
+        def store(total: torch.Tensor) -> None:
+            if grad is not None:
+                store_mean(total.view(grad.shape), grad, size, accumulate=accumulate)
+            elif not accumulate:
+                total.zero_()
+
+        self.used_mask |= (grad is not None) << param.index
+        self._submit_sum(param.flat, store, accumulate=accumulate, all_reduce=all_reduce)
+
+    def _submit_sum(
+        self, flat: FlatParam, write: Callable[[torch.Tensor], None], *, accumulate: bool, all_reduce: bool
+    ) -> Job:
+        """`write` stores or adds the shard group's mean gradient. Then come the all-reduce and the copy to the host."""
+        comm, shard = self._comm, self.shards[flat]
 
         # The sum is usually made in `.grad`. See Note [Sums of 16-bit gradients] and Note [Offload].
         total, scratch = shard.memory, None
@@ -161,14 +185,11 @@ class GradBuffers:
             scratch = self._sum_for(flat)
             total = scratch.take(flat.plan.chunk, flat.plan.sum_dtype)
 
-        collective = partial(comm.collectives.reduce_scatter, total, full, staging, accumulate)
-        work = shard.make_work(collective, total, load=accumulate and scratch is not None)
+        work = shard.make_work(partial(write, total), total, load=accumulate and scratch is not None)
         for earlier in (shard.last_job, scratch.last_job if scratch else None):
             comm.streams.wait_before("reduce-scatter", earlier, Wait.ALL_REDUCED)
         job = comm.streams.submit("reduce-scatter", flat.unit.name, work, reason=Wait.GRADIENT_WRITTEN)
         shard.last_job = job
-        if buffer is not None:
-            buffer.last_reduce_scatter = job
         self._reduced_in_pass[flat] = None
         if comm.mesh.replicas > 1:
             self._awaiting_all_reduce[flat] = None
@@ -178,6 +199,7 @@ class GradBuffers:
             self._copy_out(flat, total, keeps_sum=keeps_sum)
         if scratch is not None:
             scratch.last_job = shard.last_job
+        return job
 
     def finalize_backward(self, used_mask: int, *, all_reduce: bool) -> list[ParamState]:
         """End a backward pass on all ranks. Assign `.grad` to the parameters that any rank used, and return those."""
@@ -212,7 +234,7 @@ class GradBuffers:
 
     def occupant(self, flat: FlatParam) -> FlatParam | None:
         """A flat parameter of another unit that must be reduce-scattered before this one can use the buffer."""
-        if flat not in self._with_memory:  # It was frozen, so it has had no place in the buffer.
+        if flat not in self._with_memory:  # It was frozen, or holds experts, so it has had no place in the buffer.
             self._with_memory.add(flat)
             self.lay_out()
         for buffer in self._buffer_of[flat.unit].overlapping:
@@ -233,6 +255,11 @@ class GradBuffers:
         """A hash of how many backward passes each gradient sums. It differs if only some ranks called `zero_grad`."""
         with_grad = (param for param in params if param.sharded.grad is not None)
         return hash(tuple((p.index, self.shards[p.flat].passes(p) if p.flat in self.shards else 0) for p in with_grad))
+
+    def _shard_of(self, flat: FlatParam) -> "GradShard":
+        if flat not in self.shards:
+            self.shards[flat] = GradShard(flat, self._comm, self._state)
+        return self.shards[flat]
 
     def _complete_gradient(self, flat: FlatParam) -> tuple[torch.Tensor, _Buffer | None]:
         """Fill in zeros for what this rank has not written. Return the full gradient, and the buffer that holds it."""
@@ -361,7 +388,7 @@ class GradBuffers:
             self._shared = root.memory  # Free the old memory before the new is allocated.
             self._shared = self._comm.allocate_source(size, torch.uint8)
         root.memory, root.overlapping = self._comm.allocate_source(sizes[root], torch.uint8), [root]
-        for unit in self._state.units[1:]:
+        for unit in (*self._state.units[1:], *self._state.expert_units):
             buffer = self._buffer_of[unit]
             buffer.start = start = size - sizes[buffer] if unit.plan.buffer else 0
             with torch.inference_mode(False):

@@ -72,7 +72,8 @@ def span_of_scales(param: ShardedTensor, key: str, value: Any) -> Span | None:
     if span.offset % BLOCK or span.chunk % BLOCK:
         raise ValueError(
             f"{param.local_shard.origin} has 8-bit state, but it is too small to be sharded in whole blocks. Leave the "
-            f"optimizer's min_8bit_size at 4096 or more. {SEE_COMPATIBILITY}"
+            "optimizer's min_8bit_size at 4096 or more. Under expert_parallel, a rank's experts must have a multiple "
+            f"of {BLOCK} elements in it, so use a smaller `shard_size`. {SEE_COMPATIBILITY}"
         )
     return Span(numel=blocks, offset=span.offset // BLOCK, chunk=span.chunk // BLOCK)
 

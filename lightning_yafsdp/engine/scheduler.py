@@ -20,6 +20,7 @@ from lightning_yafsdp.engine.remote_ops import RemoteOp, RemoteOps
 from lightning_yafsdp.engine.state import FlatParam, ParamState, ShardedModelState, Unit
 from lightning_yafsdp.engine.weight_buffers import WeightBuffers
 from lightning_yafsdp.plan.prefetch import (
+    EXCHANGES,
     LOOKAHEAD,
     REDUCE_SCATTER,
     RENDEZVOUS,
@@ -34,6 +35,7 @@ from lightning_yafsdp.tensor.provenance import Fingerprint
 
 Maxima = Callable[[], tuple[int, ...]]
 _LOSS = ("loss",)
+_DOING = {UNSHARD: "all-gathering", REDUCE_SCATTER: "reduce-scattering"}
 
 
 class Phase(Enum):
@@ -65,6 +67,7 @@ class Scheduler:
         # Entries to send along at the start of the next training step, and those of all ranks from the last start.
         self.own_notes: dict[Any, Any] = {}
         self.agreed_notes: dict[Any, Any] = {}
+        self.run_exchange: Callable[[Op, bool], None] | None = None  # It is also told whether replicas all-reduce.
         self._order = ExecutionOrder()
         # The agreed schedule, of which the ops before the cursor have been issued.
         self._schedule: Schedule = []
@@ -95,6 +98,22 @@ class Scheduler:
     def reduce_scatter(self, flat: FlatParam) -> None:
         """Start the reduce-scatter of a flat parameter whose gradients this rank has written."""
         self._run_op_of_pass((REDUCE_SCATTER, flat.index), Phase.BACKWARD, lambda: not self._grads.is_written(flat))
+
+    def exchange(self, op: Op, phase: Phase, is_done: Callable[[], bool]) -> None:
+        """Have all ranks run an exchange for this rank's call of some experts. See Note [Expert parallelism]."""
+        self._run_op_of_pass(op, phase, is_done)
+
+    def maxima_at_op(self, name: str, numbers: tuple[int, ...]) -> tuple[int, ...]:
+        """All-reduce some numbers between the hosts, within an op of the schedule. All ranks run those in one order."""
+        request = Request(RequestKind.RENDEZVOUS, 0, f"in the backward pass of {name}", self._comm.rank)
+        self.negotiations += 1
+        return self._comm.negotiate(NegotiationState(request, request, maxima=numbers)).maxima
+
+    def note_other_recomputation(self) -> None:
+        """A recomputed layer exchanges its tokens again, so the recorded backward passes may no longer fit."""
+        if self._state.expert_units:
+            self.end_pass()
+            self._order.forget(Phase.BACKWARD)
 
     def agree_on_backward_end(self, local_loss: Fingerprint | None) -> list[ParamState]:
         """Once all ranks have ended their backward pass, run `GradBuffers.finalize_backward` and return its result.
@@ -261,6 +280,8 @@ class Scheduler:
                     self._grads.reduce_scatter(flats[index], all_reduce=self._schedule_all_reduces)
             if kind == RENDEZVOUS:  # This rank has skipped the call, and the others must learn that.
                 self._scheduled_rendezvous(None)
+            elif kind in EXCHANGES and self.run_exchange is not None:
+                self.run_exchange((kind, index), self._schedule_all_reduces)
 
     def _scheduled_rendezvous(self, call: UserCall | None) -> list[UserCall]:
         """Every rank negotiates at this point of the schedule, and tells which call it is at, if any."""
@@ -282,7 +303,7 @@ class Scheduler:
         ops = [later for later in predicted if self._is_possible(later)]
         while True:
             schedule = make_schedule(ops, self._weights.status_of)
-            if any(kind == REDUCE_SCATTER or all_gathers for (kind, _), all_gathers in schedule):
+            if any(kind not in (UNSHARD, RENDEZVOUS) or all_gathers for (kind, _), all_gathers in schedule):
                 self._propose(op, schedule, phase)
             else:  # It has no collective, so there is nothing to agree on.
                 self._adopt([entry for entry in schedule if entry[0][0] != RENDEZVOUS])
@@ -304,6 +325,8 @@ class Scheduler:
 
     def _default_order(self, op: Op, phase: Phase) -> Iterator[Op]:
         """The ops that follow this one if the model calls each layer once, in the order of their definition."""
+        if self._state.expert_units:  # An exchange that is not in the schedule would waste all that follows it.
+            return
         start = self._unit_of(op).index
         if phase is Phase.FORWARD:
             yield from ((UNSHARD, index) for index in range(start + 1, len(self._state.units)))
@@ -324,12 +347,14 @@ class Scheduler:
 
     def _unit_of(self, op: Op) -> Unit:
         kind, index = op
+        if kind in EXCHANGES:
+            return self._state.expert_units[index]
         return self._state.units[index] if kind == UNSHARD else self._state.flats[index].unit
 
     def _propose(self, op: Op, schedule: Schedule, phase: Phase) -> None:
         """The rank that is furthest behind wins, because its schedule also covers the units that the others need."""
         unit = self._unit_of(op)
-        label = f"{'all-gathering' if op[0] == UNSHARD else 'reduce-scattering'} {unit.name}"
+        label = f"{_DOING.get(op[0], 'sending tokens to')} {unit.name}"
         backward = RequestKind.TRAINING_BACKWARD if self.in_training_pass else RequestKind.BACKWARD
         kind = RequestKind.FORWARD if phase is Phase.FORWARD else backward
         priority = unit.index if phase is Phase.FORWARD else -unit.index

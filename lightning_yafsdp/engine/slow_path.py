@@ -70,6 +70,8 @@ class RunCommunicator(ShardCommunicator):
         flat, unit = param.flat, param.flat.unit
         if dtype != flat.gather_dtype or (flat.is_autocast_only and (param.active_calls or not is_cast)):
             return None
+        if unit.holds_experts:  # They have no weight buffer.
+            return None
         self._begin_read([shard])
         if not (unit.is_root or unit.is_gathered or self._weights.are_idle()):
             return None

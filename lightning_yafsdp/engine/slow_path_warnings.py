@@ -28,6 +28,11 @@ GENERATION = (
     'back on the fast path, set `memory_budget="auto"`, which keeps layers gathered during such passes, or '
     "`zero_stage=2`, which always does."
 )
+EXPERTS_GATHERED = (
+    "The experts of {name} are all-gathered in backward, because a hook on their parameters, `autograd.grad` or "
+    "`create_graph` needs this rank's own gradient of every expert. To get back on the fast path, read `.grad` after "
+    "backward instead."
+)
 VIEW_KEPT = (
     "A view of {name} outlives its layer's call, so that layer now keeps its weights gathered in memory of its own. To "
     "get back on the fast path, return or store a `.clone()`."

@@ -73,7 +73,7 @@ class FlatParam:
 class Unit:
     """The flat parameters that are unsharded together."""
 
-    index: int
+    index: int  # Experts that stay on their ranks have the index of the unit that they follow.
     plan: UnitPlan
     is_root: bool
     flats: list[FlatParam] = field(default_factory=list)
@@ -82,6 +82,10 @@ class Unit:
     @property
     def name(self) -> str:
         return self.plan.name
+
+    @property
+    def holds_experts(self) -> bool:
+        return self.plan.follows is not None
 
     def current_plan(self) -> UnitPlan:
         flats = (replace(f.plan, gather_dtype=f.gather_dtype, grad_dtype=f.grad_dtype) for f in self.flats)
@@ -105,7 +109,8 @@ class ShardedModelState:
     """All units, flat parameters, parameters and optimizers. Their indices are the same on all ranks."""
 
     def __init__(self, plan: Plan, units: list[Unit], context: ShardContext) -> None:
-        self.plan, self.units, self.context = plan, units, context
+        self.plan, self.context = plan, context
+        self.units, self.expert_units = units[: len(plan.units)], units[len(plan.units) :]
         self.root = units[0]
         self.flats = [flat for unit in units for flat in unit.flats]
         self.params = [param for flat in self.flats for param in flat.params]
@@ -149,8 +154,9 @@ def shard_module(
     """
     units: list[Unit] = []
     flat_count = param_count = 0
-    for unit_plan in plan.units:
-        unit = Unit(index=len(units), plan=unit_plan, is_root=not units, borrows=unit_plan.borrows)
+    for unit_plan in (*plan.units, *plan.experts):
+        index = len(units) if unit_plan.follows is None else unit_plan.follows
+        unit = Unit(index=index, plan=unit_plan, is_root=not units, borrows=unit_plan.borrows)
         units.append(unit)
         for layout in unit_plan.flats:
             flat = FlatParam(

@@ -51,6 +51,7 @@ class YaFSDPStrategy(StrategyBase):
         activation_checkpointing: int | Literal["all"] = 0,
         memory_budget: int | float | str | None = None,
         cpu_offload: bool | Literal["optimizer", "auto"] = False,
+        expert_parallel: bool = False,
         param_dtype: str | torch.dtype | None = None,
         reduce_dtype: str | torch.dtype | None = None,
         shard_size: int | Literal["node"] | None = None,

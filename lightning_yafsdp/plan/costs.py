@@ -40,7 +40,7 @@ def weight_buffers(plan: Plan) -> list[int]:
 
 def gradient_buffers(plan: Plan) -> int:
     """The bytes of the two shared buffers and the root unit's, and of NCCL's staging memory for 16-bit gradients."""
-    staged = (4 * flat.numel for flat in plan.flats() if flat.trainable and flat.grad_dtype != _summed_in(flat, plan))
+    staged = (4 * flat.numel for flat in _reduce_scattered(plan) if flat.grad_dtype != _summed_in(flat, plan))
     staging = min(max(staged, default=0), staging_limit(plan))
     return shared_gradient_bytes(plan) + plan.units[0].gradient_bytes + staging
 
@@ -72,7 +72,7 @@ class Traffic:
 
 
 def traffic(plan: Plan, kept: int = 0, *, replicas: int = 1) -> Traffic:
-    """This assumes that each unit is called once, in order."""
+    """This assumes that each unit is called once, in order. It leaves out the tokens that are sent to experts."""
     gathered = [flat for unit in plan.units[: kept + 1] for flat in unit.flats if flat.trainable]
     resharded = plan.units[kept + 1 :]
     owners: dict[object, UnitPlan] = {}
@@ -86,15 +86,18 @@ def traffic(plan: Plan, kept: int = 0, *, replicas: int = 1) -> Traffic:
                 gathered += [f for f in unit.flats if owners.get(buffer) is not unit or (updated and f.trainable)]
             owners[buffer] = unit
         owners.pop("borrowed", None)  # Gradients have overwritten it.
-    trainable = [flat for flat in plan.flats() if flat.trainable]
     peers = plan.shard_size - 1
-    summed = sum(flat.chunk * _summed_in(flat, plan).itemsize for flat in trainable)
-    exchanged = sum(flat.chunk * flat.grad_dtype.itemsize for flat in trainable)
+    summed = {flat: flat.chunk * _summed_in(flat, plan).itemsize for flat in plan.flats() if flat.trainable}
+    scattered = (f.chunk * f.grad_dtype.itemsize if plan.all_to_all else summed[f] for f in _reduce_scattered(plan))
     return Traffic(
         all_gather=peers * sum(flat.chunk * flat.gather_dtype.itemsize for flat in gathered),
-        reduce_scatter=peers * (exchanged if plan.all_to_all else summed),
-        all_reduce=2 * (replicas - 1) * summed // replicas,
+        reduce_scatter=peers * sum(scattered),
+        all_reduce=2 * (replicas - 1) * sum(summed.values()) // replicas,
     )
+
+
+def _reduce_scattered(plan: Plan) -> list[FlatPlan]:
+    return [flat for unit in plan.units for flat in unit.flats if flat.trainable]
 
 
 def _summed_in(flat: FlatPlan, plan: Plan) -> torch.dtype:

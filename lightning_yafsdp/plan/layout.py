@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
@@ -77,6 +77,8 @@ class UnitPlan:
     is_stacked: bool = False
     is_lookup: bool = False  # It is an embedding, whose backward does not read the weight.
     borrows: bool = False  # It is all-gathered into the gradient buffers: Note [Embeddings and heads].
+    # Only for experts that stay on their ranks: the index of the last unit that the model defines before them.
+    follows: int | None = None
 
     @property
     def weight_bytes(self) -> int:
@@ -101,9 +103,10 @@ class Plan:
     shard_size: int
     dtypes: DTypes
     all_to_all: bool  # Whether 16-bit gradients travel as they are. See Note [Summing 16-bit buffers in fp32].
+    experts: tuple[UnitPlan, ...] = ()  # These are never unsharded. See Note [Expert parallelism].
 
     def flats(self) -> Iterator[FlatPlan]:
-        return (flat for unit in self.units for flat in unit.flats)
+        return (flat for unit in (*self.units, *self.experts) for flat in unit.flats)
 
 
 def make_plan(
@@ -116,13 +119,15 @@ def make_plan(
     all_to_all: bool = True,
     parts: Parts | None = None,
     shares_units: bool = True,
+    experts: Mapping[str, nn.Module] | None = None,
 ) -> Plan:
     """A layer's unit is the parameters with two or more dimensions that only it holds. All others are in the root.
 
     `reshards` is False if every unit is going to have a weight buffer of its own. For `all_to_all`, see `Plan`.
     Without `shares_units`, even the smallest layer has a unit of its own, which keeps the buffers small.
+    `experts` has the modules for expert parallelism, by name.
     """
-    dtypes, parts = dtypes or DTypes(), parts or {}
+    dtypes, parts, experts = dtypes or DTypes(), parts or {}, experts or {}
     ignored = ignored_by_ddp(root)
     names = {param: name for name, param in root.named_parameters() if name not in ignored}
     holders: dict[nn.Parameter, list[nn.Module]] = {param: [] for param in names}
@@ -138,6 +143,10 @@ def make_plan(
     }
     members_of: dict[Layer, list[_Member]] = {}
     unassigned = dict(names)
+    stacked = {
+        name: [(unassigned.pop(param), param, cast.get(param, param.dtype)) for param in module.parameters()]
+        for name, module in experts.items()
+    }
     for layer in layers:
         inside = {module for module in layer.own_modules() if layers_with[module] == 1}
         matrices = [
@@ -163,7 +172,11 @@ def make_plan(
     if not all_to_all and dtypes.reduce is None:
         units = _with_fp32_gradients(units, may_skip_rounding=dtypes.param is not None)
     return Plan(
-        units=(rest, *_assign_buffers(units, reshards)), shard_size=shard_size, dtypes=dtypes, all_to_all=all_to_all
+        units=(rest, *_assign_buffers(units, reshards)),
+        shard_size=shard_size,
+        dtypes=dtypes,
+        all_to_all=all_to_all,
+        experts=tuple(_expert_units(stacked, units, list(names.values()), shard_size, dtypes.reduce)),
     )
 
 
@@ -178,6 +191,31 @@ def _in_parts(members: list[_Member], parts: Parts) -> list[_Member]:
         for name, param, gather_dtype in members
         for slot, part in named_parts(name, param, parts).items()
     ]
+
+
+def _expert_units(
+    stacked: dict[str, list[_Member]], units: list[UnitPlan], names: list[str], shard_size: int, reduce: Any
+) -> Iterator[UnitPlan]:
+    """Each parameter is a flat parameter without padding, so that its equal chunks are whole experts."""
+    position = {name: index for index, name in enumerate(names)}
+    starts = [min(position.get(slot.name, len(names)) for flat in unit.flats for slot in flat.slots) for unit in units]
+    for unit_name, members in stacked.items():
+        flats = []
+        for name, param, gather_dtype in members:
+            span = Span(numel=param.numel(), offset=0, chunk=param.numel() // shard_size)
+            flat = FlatPlan(
+                slots=(Slot(name=name, shape=param.shape, span=span),),
+                dtype=param.dtype,
+                gather_dtype=gather_dtype,
+                grad_dtype=reduce or _at_least_fp32(param.dtype),
+                sum_dtype=_at_least_fp32(param.dtype),
+                trainable=param.requires_grad,
+                chunk=span.chunk,
+                numel=span.numel,
+            )
+            flats.append(flat)
+        follows = sum(start < position[members[0][0]] for start in starts)
+        yield UnitPlan(name=unit_name, flats=tuple(flats), buffer=0, follows=follows)
 
 
 def _small_layers_together(members_of: dict[Layer, list[_Member]]) -> Iterator[list[Layer]]:

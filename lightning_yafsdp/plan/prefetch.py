@@ -1,11 +1,12 @@
 """Predict the order in which a pass uses the units, and turn that prediction into a schedule of collectives.
 
 Note [Schedules]
-An *op* unshards a unit, so that it can compute, or reduce-scatters the gradient of a flat parameter, or is the
-rendezvous before a collective of the user's. A *pass* is a sequence of different ops, usually a whole forward or
-backward. Its *schedule* lists the predicted ops, each with the all-gathers that start when a rank reaches it. The ranks
-agree on the schedule in one negotiation. Each then issues every collective in it, in order, whether it needs that op or
-not. So a wrong prediction costs traffic and another negotiation, but never gives a wrong number.
+An *op* unshards a unit, so that it can compute, or reduce-scatters the gradient of a flat parameter, or exchanges
+tokens with the ranks of their experts, or is the rendezvous before a collective of the user's. A *pass* is a sequence
+of different ops, usually a whole forward or backward. Its *schedule* lists the predicted ops, each with the all-gathers
+that start when a rank reaches it. The ranks agree on the schedule in one negotiation. Each then issues every collective
+in it, in order, whether it needs that op or not. So a wrong prediction costs traffic and another negotiation, but never
+gives a wrong number.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -15,9 +16,13 @@ from typing import Final, Literal, NamedTuple
 UNSHARD: Final = "unshard"
 REDUCE_SCATTER: Final = "reduce-scatter"
 RENDEZVOUS: Final = "rendezvous"
+EXPERTS_FORWARD: Final = "experts"
+EXPERTS_BACKWARD: Final = "experts-backward"
+EXCHANGES = EXPERTS_FORWARD, EXPERTS_BACKWARD  # See Note [Expert parallelism].
 
 # These are plain tuples, because every negotiation of a pass pickles hundreds of them.
-Op = tuple[Literal["unshard", "reduce-scatter", "rendezvous"], int]  # the index of a unit, a flat parameter or a call
+OpKind = Literal["unshard", "reduce-scatter", "rendezvous", "experts", "experts-backward"]
+Op = tuple[OpKind, int]  # with the index of a unit, a flat parameter, a call or a module of experts
 Schedule = list[tuple[Op, tuple[int, ...]]]  # each op, with the flat parameters whose all-gathers start at it
 
 # How many units may be prefetched beyond the one that computes. The two shared buffers allow only one, so the second
@@ -64,7 +69,7 @@ class ExecutionOrder:
         self.current: dict[Op, None] = {}  # the ops of this pass so far, as an ordered set
         self._phase: Hashable = None
         self._predicted_length = self._rendezvous_count = 0
-        self._recorded: dict[Hashable, _RecordedPass] = {}
+        self._recorded: dict[tuple[Hashable, Op], _RecordedPass] = {}
 
     def has_seen(self, phase: Hashable, op: Op) -> bool:
         return op in self.current and phase == self._phase
@@ -92,6 +97,9 @@ class ExecutionOrder:
             key = self._phase, next(iter(self.current))
             self._recorded.setdefault(key, _RecordedPass()).update(list(self.current))
             self.current, self._predicted_length, self._rendezvous_count = {}, 0, 0
+
+    def forget(self, phase: Hashable) -> None:
+        self._recorded = {key: recorded for key, recorded in self._recorded.items() if key[0] != phase}
 
     def recorded(self, phase: Hashable, first: Op) -> list[Op]:
         """The ops of the earlier passes that started with `first`."""

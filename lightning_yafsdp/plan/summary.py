@@ -1,7 +1,7 @@
 """Describe a plan in a few lines, for the log at the start of a fit."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from lightning_yafsdp.plan import costs
 from lightning_yafsdp.plan.budget import format_size
@@ -36,6 +36,24 @@ def describe(plan: Plan, layers: Sequence[Layer], mesh: Mesh, kept: int, recompu
     )
 
 
+def describe_experts(plan: Plan) -> str:
+    counts = Counter(unit.flats[0].slots[0].shape[0] for unit in plan.experts)
+    found = (f"{layers} layers with {count // plan.shard_size} of {count} per rank" for count, layers in counts.items())
+    return f"  experts: {', '.join(found)}. Their tokens are sent besides the bytes above."
+
+
+def gathered_experts(reasons: Mapping[str, str]) -> list[str]:
+    """A warning for each reason why `expert_parallel` leaves out some modules, which `reasons` has by name."""
+    warnings = []
+    for reason, count in Counter(reasons.values()).items():
+        first = next(name for name in reasons if reasons[name] == reason)
+        which = f"{first}, and {count - 1} more like it," if count > 1 else first
+        warnings.append(
+            f"expert_parallel: the experts of {which} are all-gathered like other weights, because {reason}."
+        )
+    return warnings
+
+
 def describe_offload(option: OffloadOption) -> str:
     what = {True: "weights, gradients and optimizer state", "optimizer": "optimizer state"}
     return f"  in host memory: {what.get(option, 'chosen after the first optimizer step, to fit memory_budget')}"
@@ -51,7 +69,7 @@ def advice(plan: Plan, kept: int) -> str | None:
     if kept and 4 * sum(flat.numel * flat.dtype.itemsize for flat in plan.flats() if flat.trainable) < total:
         return "Sharding saves little here: most weights are frozen, and they all stay gathered. Use `zero_stage=3`."
     largest = max(plan.units, key=lambda unit: unit.weight_bytes)
-    if 2 * largest.weight_bytes < sum(unit.weight_bytes for unit in plan.units):
+    if 2 * largest.weight_bytes < sum(unit.weight_bytes for unit in (*plan.units, *plan.experts)):
         return None
     return (
         f"Sharding saves little here: most weights are in {largest.name}, and are all gathered at once. Name smaller "

@@ -27,6 +27,7 @@ _COLOURS = {
     "waiting": "#e45756",
     "all-gather": "#54a24b",
     "reduce-scatter": "#f2a93b",
+    "all-to-all": "#eeca3b",
     "all-reduce": "#b279a2",
     "copy-in": "#72b7b2",
     "copy-out": "#9d755d",

@@ -54,6 +54,7 @@ class YaFSDPStrategy(StrategyBase):
             fit it.
         cpu_offload: ``"optimizer"`` keeps the optimizer's state in host memory, and ``True`` the weight and gradient
             shards too. ``"auto"`` offloads only what ``memory_budget`` demands. CPU ranks ignore it.
+        expert_parallel: In a mixture of experts, keep each expert on one rank of the shard group, and send the tokens.
         param_dtype: ``"bfloat16"`` or ``"float16"``, the dtype in which all layers get their weights and inputs, as
             under FSDP2's ``MixedPrecisionPolicy``. Shards and optimizer state keep their dtype.
         reduce_dtype: ``"bfloat16"`` sums gradients over ranks in that dtype. By default, sums are in fp32.
@@ -81,6 +82,7 @@ class YaFSDPStrategy(StrategyBase):
         activation_checkpointing: int | Literal["all"] = 0,
         memory_budget: int | float | str | None = None,
         cpu_offload: bool | Literal["optimizer", "auto"] = False,
+        expert_parallel: bool = False,
         param_dtype: str | torch.dtype | None = None,
         reduce_dtype: str | torch.dtype | None = None,
         shard_size: int | Literal["node"] | None = None,

@@ -1,0 +1,285 @@
+"""`expert_parallel`: each rank keeps its experts, and the tokens travel.
+
+Note [Expert parallelism]
+Each stacked parameter of an experts module is a flat parameter without padding, so a rank's shard is whole experts. The
+module's `forward` is replaced by an *exchange*: dispatch the rows, run the local experts, and send the results back.
+Backward is an exchange too. A local gradient then covers the tokens of the whole shard group, so it takes the place of
+the reduce-scatter's sum. Exchanges are ops of the schedule, so a rank without a call of its own takes part with no
+tokens.
+
+The graph of the local experts depends on every rank's tokens, so it is no part of the model's graph. It is only a
+cache. It lives as long as a *ticket*, a tensor that the model's graph saves, so activation checkpointing drops it and
+makes it again like any activation. Backward uses it if all ranks are at the backward of the same exchange. Otherwise
+the ranks that have a gradient send their tokens again, and the experts are recomputed.
+
+Some uses need this rank's own gradient of all experts, such as `autograd.grad` and hooks on the parameters. Those
+all-gather the experts for that one backward.
+"""
+
+import inspect
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from lightning_yafsdp import _torch_compat as compat
+from lightning_yafsdp.comm.context import CommContext
+from lightning_yafsdp.comm.routing import NO_TOKENS, Route, find_routes
+from lightning_yafsdp.engine.activation_checkpoint import Observer
+from lightning_yafsdp.engine.backward import BackwardHooks, PostBackwardFunction
+from lightning_yafsdp.engine.expert_modules import ExpertModule, weighted_sum
+from lightning_yafsdp.engine.forward import ForwardOverride, modified_error
+from lightning_yafsdp.engine.grad_buffers import GradBuffers
+from lightning_yafsdp.engine.local_experts import CallSettings, LocalExperts, LocalGraph
+from lightning_yafsdp.engine.remote_ops import Address, GatherTensor
+from lightning_yafsdp.engine.scheduler import Scheduler
+from lightning_yafsdp.engine.slow_path_warnings import EXPERTS_GATHERED, SlowPathWarnings
+from lightning_yafsdp.engine.state import ParamState, ShardedModelState
+from lightning_yafsdp.plan.prefetch import EXPERTS_BACKWARD, EXPERTS_FORWARD, Op
+
+_Graphs = list[tuple[Route, LocalGraph | None]]
+
+
+@dataclass(eq=False, slots=True)
+class _Call:
+    """This rank's own part in an exchange."""
+
+    op: Op
+    tokens: torch.Tensor
+    index: torch.Tensor  # the experts of each token
+    settings: CallSettings
+    keeps_graph: bool = False
+    observe: Observer | None = None
+    grad: torch.Tensor | None = None  # of the forward's result
+    number: int = 0  # of the forward exchange that made `graphs`, if there are any
+    graphs: _Graphs | None = None
+    result: torch.Tensor | None = None  # a row for each pair of a token and an expert
+
+
+class ExpertParallel:
+    """Runs the calls of all modules whose experts stay on their ranks. See Note [Expert parallelism]."""
+
+    def __init__(
+        self,
+        modules: Sequence[ExpertModule],
+        state: ShardedModelState,
+        grads: GradBuffers,
+        scheduler: Scheduler,
+        backward: BackwardHooks,
+        comm: CommContext,
+        warnings: SlowPathWarnings,
+    ) -> None:
+        self._grads, self._scheduler, self._backward, self._comm = grads, scheduler, backward, comm
+        self._running, self._warnings = state.running_layers, warnings
+        self._layers = [
+            LocalExperts(each, [state.by_tensor[param] for param in each.module.parameters()], comm.device)
+            for each in modules
+        ]
+        self._overrides = [ForwardOverride(each.module, partial(self._on_call, n)) for n, each in enumerate(modules)]
+        self._waiting: _Call | None = None
+        self._exchanges = 0  # All ranks run every exchange, so this count is the same on all.
+        self._cache: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[int, _Graphs]] = weakref.WeakKeyDictionary()
+        scheduler.run_exchange = self._run_exchange
+
+    def close(self) -> None:
+        for override in self._overrides:
+            override.remove()
+        for held in (self._overrides, self._layers, self._cache):
+            held.clear()
+        self._scheduler.run_exchange = None
+
+    # This rank's own calls
+
+    def _on_call(self, number: int, *args: Any, **kwargs: Any) -> Any:
+        source, params = self._layers[number].source, self._layers[number].params
+        table = compat.parameter_table(source.module)
+        has_own_weights = all(table.get(key) is param.sharded for key, param in zip(source.keys, params, strict=True))
+        arguments = inspect.signature(source.forward).bind(*args, **kwargs).arguments if kwargs else None
+        inputs = args if arguments is None else tuple(arguments.values())
+        if not (has_own_weights and _fit_interface(inputs, source.width)) or compat.in_function_transform():
+            return source.forward(*args, **kwargs)  # The sharded parameters work there, on the slow path.
+        tokens, index, routing_weights = inputs
+        return weighted_sum(compat.call_under(None, self._forward, (number, tokens, index), {}), routing_weights)
+
+    def _forward(self, number: int, tokens: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+        params, device = [param.sharded for param in self._layers[number].params], tokens.device.type
+        trained = sum(param.requires_grad << position for position, param in enumerate(params))
+        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        settings = CallSettings(tokens.dtype, autocast, trained if torch.is_grad_enabled() else 0)
+        call = _Call((EXPERTS_FORWARD, number), tokens, index, settings)
+        if not (torch.is_grad_enabled() and (trained or tokens.requires_grad)):
+            return self._take_part(call)
+        if self._running and compat.PassingPackHook.is_innermost():
+            call.observe = self._running[-1].observer()
+        return _Exchange.apply(self, call, tokens, *params)
+
+    def forward_with_ticket(self, call: _Call) -> tuple[torch.Tensor, torch.Tensor]:
+        call.keeps_graph = True
+        rows, ticket = self._take_part(call), call.tokens.new_empty(1)
+        self._cache[ticket.untyped_storage()] = call.number, call.graphs or []
+        return rows, ticket
+
+    def weight_versions(self, number: int) -> list[tuple[int, int]]:
+        """These change when a parameter is written to, or when its `.data` is assigned."""
+        return [(compat.version(p.sharded), id(p.sharded.local_shard)) for p in self._layers[number].params]
+
+    def backward(self, call: _Call, ticket: torch.Tensor, versions: list[tuple[int, int]]) -> Sequence[Any]:
+        """Return the gradient of the tokens, and those of the parameters that autograd must see."""
+        self._backward.track_backward_pass()
+        layer = self._layers[call.op[1]]
+        if versions != self.weight_versions(call.op[1]):
+            raise modified_error(f"a weight of {layer.source.name}")
+        call.number, call.graphs = self._cache.pop(ticket.untyped_storage(), (0, None))
+        trained = _trained(layer, call)
+        if torch.is_grad_enabled() or not all(map(self._backward.may_bypass_autograd, trained)):
+            call.graphs = None
+            return self._backward_with_all_experts(layer, call)
+        if trained:
+            self._backward.expect_gradients()
+        rows = self._take_part(call)
+        return [rows.view(*call.index.shape, rows.shape[1]).sum(1), *[None] * len(layer.params)]
+
+    def _take_part(self, call: _Call) -> torch.Tensor:
+        phase = self._backward.track_backward_pass(self._layers[call.op[1]].source.name)
+        self._waiting = call
+        try:
+            self._scheduler.exchange(call.op, phase, lambda: call.result is not None)
+        finally:
+            self._waiting = None
+        assert call.result is not None
+        return call.result
+
+    def _backward_with_all_experts(self, layer: LocalExperts, call: _Call) -> list[torch.Tensor | None]:
+        self._warnings.warn_once(EXPERTS_GATHERED, layer.source.name)
+        weights = {param: self._gather(param) for param in layer.params}
+        trained, index, creates_graph = _trained(layer, call), call.index.flatten(), torch.is_grad_enabled()
+        with torch.enable_grad(), call.settings.autocasting(self._comm.device):
+            tokens = call.tokens.view_as(call.tokens).requires_grad_()
+            if trained:  # A second derivative reaches the sharded parameters through this node.
+                full, sharded = [weights[param] for param in trained], [param.sharded for param in trained]
+                PostBackwardFunction.apply(self._backward, trained, full, *sharded)
+            rows = tokens.repeat_interleave(call.index.shape[1], 0)
+            rows = layer.source.run(list(weights.values()), rows, index.clamp(max=layer.count - 1))
+            rows = rows * (index < layer.count)[:, None]
+        inputs, found = [tokens, *(weights[param] for param in trained)], [None] * (1 + len(trained))
+        if rows.requires_grad:
+            found = torch.autograd.grad(rows, inputs, call.grad, create_graph=creates_graph, allow_unused=True)  # type: ignore[assignment]
+        return [found[0], *map(dict(zip(trained, found[1:], strict=True)).get, layer.params)]
+
+    def _gather(self, param: ParamState) -> torch.Tensor:
+        full = self._scheduler.run_remote(f"reading {param.name}", GatherTensor(Address(param.index, "param")))
+        return full.view(param.slot.shape).to(self._comm.device, param.flat.gather_dtype).detach()
+
+    # The exchanges, which every rank runs when the schedule comes to them
+
+    def _run_exchange(self, op: Op, all_reduce: bool) -> None:
+        kind, number = op
+        call = self._waiting
+        if call is not None and (call.op != op or call.result is not None):
+            call = None
+        if kind == EXPERTS_FORWARD:
+            self._exchange_forward(self._layers[number], call)
+        else:
+            self._exchange_backward(self._layers[number], call, all_reduce)
+
+    def _exchange_forward(self, layer: LocalExperts, call: _Call | None) -> None:
+        self._exchanges += 1
+        graphs: _Graphs = []
+        with self._serving():
+            for route, rows, settings in self._dispatch(layer, call):
+                if call is not None and call.keeps_graph:
+                    rows, graph = layer.run_with_graph(rows, route.local_experts(), settings, call.observe)
+                    graphs.append((route, graph))
+                else:
+                    rows = layer.run(rows, route.local_experts(), settings)
+                rows = route.combine(rows)
+                if call is not None and call.settings == settings:
+                    call.result, call.number, call.graphs = rows, self._exchanges, graphs
+
+    def _exchange_backward(self, layer: LocalExperts, call: _Call | None, all_reduce: bool) -> None:
+        """The hosts negotiate, so unlike forward this does not wait for the device if the cached graphs can be used."""
+        number, trained = (0, []) if call is None else (call.number, _trained(layer, call))
+        own = int(call is not None), number, -number, *(int(param in trained) for param in layer.params)
+        is_needed, highest, negated_lowest, *is_trained = self._scheduler.maxima_at_op(layer.source.name, own)
+        if not is_needed:
+            return
+        graphs: _Graphs | None = None
+        if call is not None:
+            graphs, call.graphs = call.graphs if highest == -negated_lowest else None, None
+        with self._serving():
+            if graphs is None:
+                graphs = [
+                    (route, layer.run_with_graph(rows, route.local_experts(), settings, None)[1])
+                    for route, rows, settings in self._dispatch(layer, call)
+                ]
+            results, sums = [], {}
+            for route, graph in graphs:
+                settings = CallSettings.from_tag(route.tag)
+                is_own = call is not None and call.settings == settings
+                grad = route.dispatch(call.grad if is_own else self._no_rows(layer, settings))  # type: ignore[union-attr, arg-type]
+                grad, of_weights = (torch.zeros_like(grad), {}) if graph is None else graph.differentiate(grad)
+                sums |= {param: sums[param] + each if param in sums else each for param, each in of_weights.items()}
+                results.append((route, grad, is_own))
+            graphs.clear()
+            # These jobs read temporaries. The all-to-alls below follow them on their stream, and are waited for.
+            for param, is_wanted in zip(layer.params, is_trained, strict=True):
+                if is_wanted:
+                    self._grads.add_expert_gradient(param, sums.get(param), all_reduce=all_reduce)
+            for route, grad, is_own in results:
+                rows = route.combine(grad)
+                if call is not None and is_own:
+                    call.result = rows
+
+    def _dispatch(self, layer: LocalExperts, call: _Call | None) -> Iterator[tuple[Route, torch.Tensor, CallSettings]]:
+        """Yield the rows for this rank's experts. Ranks whose settings differ take turns."""
+        index, tag = (None, NO_TOKENS) if call is None else (call.index, call.settings.tag())
+        for route in find_routes(self._comm, layer.source.name, layer.count, index, tag):
+            settings = CallSettings.from_tag(route.tag)
+            if call is not None and route.tag == tag:
+                yield route, route.dispatch(call.tokens, call.index.shape[1]), settings
+            else:
+                yield route, route.dispatch(self._no_rows(layer, settings)), settings
+
+    def _no_rows(self, layer: LocalExperts, settings: CallSettings) -> torch.Tensor:
+        return torch.empty(0, layer.source.width, dtype=settings.dtype, device=self._comm.device)
+
+    @contextmanager
+    def _serving(self) -> Iterator[None]:
+        """A rank can be anywhere in its own program when it runs an exchange, so its modes must not apply."""
+        no_autocast = torch.autocast(self._comm.device.type, enabled=False)
+        with self._comm.must_complete(), torch.inference_mode(False), torch.no_grad(), no_autocast:
+            yield
+
+
+class _Exchange(torch.autograd.Function):
+    """Computes a row for each pair of a token and an expert, on the ranks of the experts."""
+
+    @staticmethod
+    def forward(ctx: Any, experts: ExpertParallel, call: _Call, tokens: torch.Tensor, *params: torch.Tensor) -> Any:
+        rows, ticket = experts.forward_with_ticket(call)
+        ctx.experts, ctx.number, ctx.settings = experts, call.op[1], call.settings
+        ctx.versions = experts.weight_versions(ctx.number)
+        ctx.save_for_backward(tokens, call.index, ticket)
+        return rows
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        tokens, index, ticket = ctx.saved_tensors
+        call = _Call((EXPERTS_BACKWARD, ctx.number), tokens, index, ctx.settings, grad=grad)
+        return None, None, *ctx.experts.backward(call, ticket, ctx.versions)
+
+
+def _trained(layer: LocalExperts, call: _Call) -> list[ParamState]:
+    """A parameter that was frozen after the forward pass gets no gradient."""
+    return [p for position, p in enumerate(layer.params) if call.settings.trains(position) and p.sharded.requires_grad]
+
+
+def _fit_interface(inputs: Sequence[Any], width: int) -> bool:
+    if len(inputs) != 3 or not all(isinstance(each, torch.Tensor) and each.ndim == 2 for each in inputs):
+        return False
+    tokens, index, routing_weights = inputs
+    return tokens.shape == (len(index), width) and index.shape == routing_weights.shape and tokens.is_floating_point()
