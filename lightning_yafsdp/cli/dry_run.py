@@ -7,10 +7,11 @@ real run. To predict the step's time, it runs again with the memory plan that wa
 import logging
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -60,6 +61,7 @@ class DryRunConfig:
     layers: Sequence[str] | None = None
     param_dtype: torch.dtype | None = None
     reduce_dtype: torch.dtype | None = None
+    expert_parallel: bool = False
     # These change only where memory is. See placement.py.
     cpu_offload: OffloadOption = False
     average: str | None = None  # "gpu" or "cpu"
@@ -76,21 +78,37 @@ class DryRunResult:
     optimizer_bytes: int  # The size of the optimizer state on one rank.
     parameters: int  # A quantized weight counts with its full size.
     layer_sizes: list[int]  # The same count for each stacked layer.
+    token_bytes: list[int]  # What a rank sends to and from experts in a step, by the count of recomputed layers.
+    gathered_experts: dict[str, str]  # The modules that `expert_parallel` leaves out, each with the reason.
 
 
 def dry_run(model: ModelSpec, config: DryRunConfig) -> DryRunResult:
     """Measure the memory of one training step. The module is left sharded and fake, so it cannot be used again."""
     with _fake_run(model, config, Recorder(), memory_budget=sys.maxsize) as (engine, optimizer):
         budget = engine.budget
-        assert budget is not None
+        assert budget is not None and isinstance(engine.comm, FakeCommContext)
         # A second step is needed if the first one shows that a weight must be all-gathered in fp32.
         while budget.profile is None:
+            engine.comm.token_bytes.clear()
             train_step(engine, model, optimizer, config)
-        sizes = (
-            count_parameters(model.module),
-            [count_parameters(each.module) for each in engine.layers if each.stacked],
+        stack = [layer for layer in engine.layers if layer.stacked]
+        return DryRunResult(
+            plan=engine.state.current_plan(),
+            layers=engine.layers,
+            profile=budget.profile,
+            optimizer_bytes=budget.state_bytes(),
+            parameters=count_parameters(model.module),
+            layer_sizes=[count_parameters(layer.module) for layer in stack],
+            token_bytes=_token_bytes(engine.comm.token_bytes, stack),
+            gathered_experts=engine.gathered_experts,
         )
-        return DryRunResult(engine.state.current_plan(), engine.layers, budget.profile, budget.state_bytes(), *sizes)
+
+
+def _token_bytes(sent: Mapping[tuple[str, bool], int], stack: Sequence[Layer]) -> list[int]:
+    """The measured step has recomputed every layer, which was half of what that layer sent in backward."""
+    in_backward = {f"{name}.": size for (name, is_backward), size in sent.items() if is_backward}
+    again = [sum(n for name, n in in_backward.items() if name.startswith(f"{each.name}.")) // 2 for each in stack]
+    return list(accumulate(again, initial=sum(sent.values()) - sum(again)))
 
 
 def record_steps(model: ModelSpec, config: DryRunConfig, choice: MemoryPlan, recorder: Recorder) -> None:
@@ -122,7 +140,7 @@ def _fake_run(
 def make_engine(
     module: nn.Module, config: DryRunConfig, recorder: Recorder, **options: Any
 ) -> tuple[Engine, torch.optim.Optimizer]:
-    options |= {"param_dtype": config.param_dtype, "reduce_dtype": config.reduce_dtype}
+    options |= {name: getattr(config, name) for name in ("param_dtype", "reduce_dtype", "expert_parallel")}
     settings = RunSettings(
         autocast_dtype=AUTOCAST_DTYPES.get(config.precision),
         shares_units=not config.cpu_offload,

@@ -4,20 +4,22 @@ Nothing is sent, and the result of every negotiation is this rank's own request.
 into a recorder's trace.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
 
+from lightning_yafsdp._torch_compat import in_backward
 from lightning_yafsdp.comm.collectives import NativeCollectives
 from lightning_yafsdp.comm.context import CommContext
 from lightning_yafsdp.comm.negotiation import NegotiationState
-from lightning_yafsdp.comm.streams import STREAM_OF, Job, Streams, Wait
+from lightning_yafsdp.comm.streams import STREAM_OF, Job, JobKind, Streams, Wait
 from lightning_yafsdp.plan.mesh import Mesh
 from lightning_yafsdp.plan.span import Span
 from lightning_yafsdp.timeline.recorder import Recorder
-from lightning_yafsdp.timeline.trace import COMPUTE_STREAM, Collective, CollectiveKind, Negotiation
+from lightning_yafsdp.timeline.trace import COMPUTE_STREAM, Collective, CollectiveKind, HostWait, Negotiation
 
 
 class FakeCommContext(CommContext):
@@ -26,13 +28,17 @@ class FakeCommContext(CommContext):
     def __init__(self, mesh: Mesh, recorder: Recorder) -> None:
         self.mesh, self.device, self.timeout = mesh, torch.device("cpu"), timedelta(seconds=1)
         self.rank = self.shard_rank = 0
-        self.collectives, self.streams = _FakeCollectives(mesh, recorder), InlineStreams(recorder)
+        self.streams = streams = InlineStreams(recorder)
+        self.collectives, self.token_bytes = _FakeCollectives(mesh, recorder, streams), streams.token_bytes
         self._out_of_step = self.uses_nccl = False
         self._trace = recorder.trace
 
     def negotiate(self, own: NegotiationState) -> NegotiationState:
         self._trace.append(Negotiation(self.mesh.world_size))
         return own
+
+    def read(self, tensor: torch.Tensor, label: str) -> None:
+        self._trace.append(HostWait())
 
     def broadcast(self, tensor: torch.Tensor, label: str) -> None:
         pass
@@ -45,10 +51,10 @@ class FakeCommContext(CommContext):
 class _FakeCollectives(NativeCollectives):
     """The collectives that NCCL gets, with their casts, sums and staging memory, but without the calls of NCCL."""
 
-    def __init__(self, mesh: Mesh, recorder: Recorder) -> None:
+    def __init__(self, mesh: Mesh, recorder: Recorder, streams: "InlineStreams") -> None:
         self._rank, self._size, self.uses_all_to_all = 0, mesh.shard_size, mesh.shards_within_node
         self._shard_ranks, self._replica_ranks = mesh.shard_group(0), mesh.replica_groups()[0]
-        self._recorder = recorder
+        self._recorder, self._streams = recorder, streams
 
     def all_reduce(self, partial: torch.Tensor, *, maximum: bool) -> None:
         self._note("all-reduce", partial, self._shard_ranks)
@@ -56,6 +62,14 @@ class _FakeCollectives(NativeCollectives):
     def gather_tensor(self, local: torch.Tensor, span: Span) -> torch.Tensor:
         self._note("all-gather", full := local.new_empty(span.numel), self._shard_ranks)
         return full
+
+    def all_to_all(
+        self, received: dict[int, torch.Tensor], sent: dict[int, torch.Tensor], device: torch.device
+    ) -> None:
+        size = sum(tensor.nbytes for tensor in sent.values())
+        self._streams.note_tokens(size)
+        with_own_part = size * self._size // max(1, self._size - 1)
+        self._recorder.trace.append(Collective(self._recorder.stream, "all-to-all", with_own_part, self._shard_ranks))
 
     def _gather_chunks(self, full: torch.Tensor, own: torch.Tensor) -> None:
         self._note("all-gather", full, self._shard_ranks)
@@ -79,7 +93,15 @@ class InlineStreams(Streams):
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
-        self._recorder = recorder
+        self._recorder, self._unit = recorder, ""
+        self.token_bytes: Counter[tuple[str, bool]] = Counter()  # by module of experts, and whether sent in backward
+
+    def note_tokens(self, size: int) -> None:
+        self.token_bytes[self._unit, in_backward()] += size
+
+    def submit(self, kind: JobKind, unit: str, work: Callable[[], None], *, reason: Wait) -> Job:
+        self._unit = unit
+        return super().submit(kind, unit, work, reason=reason)
 
     def _submit(self, job: Job, work: Callable[[], None], reason: Wait) -> None:
         recorder, stream = self._recorder, _in_trace(STREAM_OF[job.kind])

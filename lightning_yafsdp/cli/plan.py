@@ -5,6 +5,7 @@ import contextlib
 import json
 import re
 import sys
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,8 +13,10 @@ import torch
 from lightning_yafsdp.cli import limits, models
 from lightning_yafsdp.cli.dry_run import OPTIMIZERS, PRECISIONS, DryRunConfig, dry_run, record_steps
 from lightning_yafsdp.cli.fine_tuning import BITS, FineTuning
-from lightning_yafsdp.cli.report import format_report, make_report, prediction_report
+from lightning_yafsdp.cli.report import compare_experts, format_report, make_report, prediction_report
+from lightning_yafsdp.plan import summary
 from lightning_yafsdp.plan.budget import MemoryPlan, parse_size
+from lightning_yafsdp.plan.experts import obstacles_in
 from lightning_yafsdp.plan.mesh import Mesh
 from lightning_yafsdp.plan.offload import OffloadOption
 from lightning_yafsdp.timeline.hardware import GPUS, Cluster
@@ -24,8 +27,8 @@ _OFFLOAD: dict[str, OffloadOption] = {"false": False, "optimizer": "optimizer", 
 
 
 def add_parser(subparsers: Any) -> None:
-    summary = "report whether a model fits on a given number of GPUs, and with which options"
-    parser = subparsers.add_parser("plan", help=summary, description=f"R{summary[1:]}. It needs no GPU and no weights.")
+    purpose = "report whether a model fits on a given number of GPUs, and with which options"
+    parser = subparsers.add_parser("plan", help=purpose, description=f"R{purpose[1:]}. It needs no GPU and no weights.")
     add = parser.add_argument
     add("model", help="a name on the Hub, a config.json or its folder, or a factory: module:name or file.py:name")
     add("--ranks", type=_positive, required=True, help="the number of GPUs")
@@ -36,6 +39,7 @@ def add_parser(subparsers: Any) -> None:
     add("--shard-size", type=_positive, help="the number of ranks in a shard group (default: all ranks)")
     add("--param-dtype", choices=("bfloat16", "float16"), help="the strategy's param_dtype")
     add("--reduce-dtype", choices=("bfloat16",), help="the strategy's reduce_dtype")
+    add("--expert-parallel", action="store_true", help="the strategy's expert_parallel")
     add("--gpus-per-node", type=_positive, default=8, help="the number of GPUs in a node (default: %(default)s)")
     add("--gpu", type=str.upper, choices=GPUS, help="also predict the time of a step on this GPU")
     add(
@@ -68,13 +72,27 @@ def run(args: argparse.Namespace) -> None:
         budget, config = _parse_memory(args.memory, "--memory"), _make_config(args)
         with contextlib.redirect_stdout(sys.stderr):  # What the model prints must stay out of the report.
             model = _load(args)
-            report: Any = {"architecture": model.architecture} | make_report(dry_run(model, config), config, budget)
-            if args.gpu and report["fits"]:
-                choice = MemoryPlan(recomputed=report["recomputed_layers"], kept=report["kept_units"])
-                report["prediction"] = _predict(args, config, choice)
+            obstacles = obstacles_in(model.module, config.mesh.shard_size, ())
+            report = _report(args, model, config, budget)
+            if None in obstacles.values():
+                other = _report(args, _load(args), replace(config, expert_parallel=not args.expert_parallel), budget)
+                report["expert_parallel"] = compare_experts(
+                    *(report, other) if args.expert_parallel else (other, report)
+                )
+            elif obstacles and not args.expert_parallel:
+                warnings = summary.gathered_experts({name: str(reason) for name, reason in obstacles.items()})
+                report["advice"] = "\n".join(filter(None, [report["advice"], *warnings]))
     except ValueError as error:
         sys.exit(f"yafsdp plan: {error}")
     print(json.dumps(report, indent=2) if args.json else format_report(report))
+
+
+def _report(args: argparse.Namespace, model: models.ModelSpec, config: DryRunConfig, budget: int) -> dict[str, Any]:
+    report: Any = {"architecture": model.architecture} | make_report(dry_run(model, config), config, budget)
+    if args.gpu and report["fits"]:
+        choice = MemoryPlan(recomputed=report["recomputed_layers"], kept=report["kept_units"])
+        report["prediction"] = _predict(args, config, choice)
+    return report
 
 
 def _load(args: argparse.Namespace) -> models.ModelSpec:
@@ -109,6 +127,7 @@ def _make_config(args: argparse.Namespace) -> DryRunConfig:
         layers=args.layers,
         param_dtype=args.param_dtype and getattr(torch, args.param_dtype),
         reduce_dtype=args.reduce_dtype and getattr(torch, args.reduce_dtype),
+        expert_parallel=args.expert_parallel,
         cpu_offload=offload,
         average=args.average,
         host_memory=args.host_memory and _parse_memory(args.host_memory, "--host-memory"),

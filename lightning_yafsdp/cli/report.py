@@ -16,6 +16,7 @@ def make_report(result: DryRunResult, config: DryRunConfig, budget: int) -> dict
     plan, placed = result.plan, place(result, config, budget)
     layers, fits, choice = len(result.profile.passes) - 1, placed.fits, placed.choice
     ddp = _ddp_costs(result, config)
+    advice = [summary.advice(plan, 0), *summary.gathered_experts(result.gathered_experts)]
     return {
         "parameters": result.parameters,
         "layers": layers,
@@ -31,11 +32,31 @@ def make_report(result: DryRunResult, config: DryRunConfig, budget: int) -> dict
         "recomputed_layers": choice.recomputed,
         "kept_units": choice.kept,
         "options": _strategy_options(config, choice, len(plan.units) - 1, budget) if fits else None,
-        "advice": summary.advice(plan, 0),
+        "advice": "\n".join(filter(None, advice)) or None,
         "yafsdp": _yafsdp_costs(result, placed, config.mesh),
         "ddp": ddp | {"fits": ddp["peak"] * HEADROOM <= budget},
         "prediction": None,
+        "expert_parallel": None,
     }
+
+
+def compare_experts(sending: dict[str, Any], gathering: dict[str, Any]) -> dict[str, Any]:
+    """Compare the reports with and without `expert_parallel`. What fits wins, then the shorter predicted step, and
+    without predictions the fewer bytes."""
+    on, off = (
+        {
+            "fits": report["fits"],
+            "least_memory": report["least_memory"],
+            "traffic": report["yafsdp"]["traffic"],
+            "step_seconds": report["prediction"] and report["prediction"]["step_seconds"],
+        }
+        for report in (sending, gathering)
+    )
+    measure = (
+        "least_memory" if not (on["fits"] and off["fits"]) else "step_seconds" if on["step_seconds"] else "traffic"
+    )
+    is_advised = (not on["fits"], on[measure]) < (not off["fits"], off[measure])
+    return {"advised": is_advised, "on": on, "off": off}
 
 
 def prediction_report(prediction: Prediction, gpu: str, cluster: Cluster, tokens: int) -> dict[str, Any]:
@@ -53,13 +74,14 @@ def _yafsdp_costs(result: DryRunResult, placed: Placement, mesh: Mesh) -> dict[s
     plan, profile, choice = result.plan, placed.profile, placed.choice
     peak = profile.peak(choice.recomputed, choice.kept)
     activations = max(profile.passes[choice.recomputed], profile.update)
+    tokens = result.token_bytes[choice.recomputed]
     return placed.on_device | {
         # The remainder is the all-gather buffers, the reduce-scatter buffers and the module's own buffers.
         "buffers": peak - sum(placed.on_device.values()) - activations,
         "activations": activations,
         "peak": peak,
         "host": placed.on_host,
-        "traffic": costs.traffic(plan, choice.kept, replicas=mesh.replicas).total,
+        "traffic": costs.traffic(plan, choice.kept, replicas=mesh.replicas).total + tokens,
     }
 
 
@@ -90,6 +112,8 @@ def _strategy_options(config: DryRunConfig, choice: MemoryPlan, units: int, budg
     options |= {name: str(dtype).removeprefix("torch.") for name, dtype in dtypes.items() if dtype}
     if config.mesh.replicas > 1:
         options["shard_size"] = config.mesh.shard_size
+    if config.expert_parallel:
+        options["expert_parallel"] = True
     if config.cpu_offload:
         options["cpu_offload"] = config.cpu_offload
     # Only `memory_budget` can reshard some units after forward and not others.
@@ -132,7 +156,19 @@ def format_report(report: dict[str, Any]) -> str:
             f"    {step:.3g} s per step, of which {exposed:.3g} s is exposed communication; "
             f"{predicted['tokens_per_second_per_gpu']:,.0f} tokens/s per GPU"
         )
+    if experts := report["expert_parallel"]:
+        verdict = "Use --expert-parallel." if experts["advised"] else "Leave --expert-parallel out."
+        sides = (
+            f"    {word} {_summary_of(experts[key])}" for word, key in (("with it:   ", "on"), ("without it:", "off"))
+        )
+        paragraphs.append("\n".join([f"The model has experts. {verdict}", *sides]))
     return "\n\n".join(paragraphs)
+
+
+def _summary_of(side: dict[str, Any]) -> str:
+    step = f", a predicted step of {side['step_seconds']:.3g} s" if side["step_seconds"] else ""
+    fits = "" if side["fits"] else ", which does not fit"
+    return f"{format_size(side['traffic'])} sent per step{step}, and at least {format_size(side['least_memory'])}{fits}"
 
 
 def _recommendation(report: dict[str, Any]) -> str:

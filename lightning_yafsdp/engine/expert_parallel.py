@@ -162,6 +162,8 @@ class ExpertParallel:
             if trained:  # A second derivative reaches the sharded parameters through this node.
                 full, sharded = [weights[param] for param in trained], [param.sharded for param in trained]
                 PostBackwardFunction.apply(self._backward, trained, full, *sharded)
+                # Without the views, `autograd.grad` would go on to the sharded parameters, and run their hooks.
+                weights |= {param: weights[param].view(param.slot.shape) for param in trained}
             rows = tokens.repeat_interleave(call.index.shape[1], 0)
             rows = layer.source.run(list(weights.values()), rows, index.clamp(max=layer.count - 1))
             rows = rows * (index < layer.count)[:, None]
@@ -216,7 +218,8 @@ class ExpertParallel:
                     (route, layer.run_with_graph(rows, route.local_experts(), settings, None)[1])
                     for route, rows, settings in self._dispatch(layer, call)
                 ]
-            results, sums = [], {}
+            results = []
+            sums: dict[ParamState, torch.Tensor] = {}
             for route, graph in graphs:
                 settings = CallSettings.from_tag(route.tag)
                 is_own = call is not None and call.settings == settings

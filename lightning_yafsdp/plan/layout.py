@@ -143,7 +143,7 @@ def make_plan(
     }
     members_of: dict[Layer, list[_Member]] = {}
     unassigned = dict(names)
-    stacked = {
+    stacked: dict[str, list[_Member]] = {
         name: [(unassigned.pop(param), param, cast.get(param, param.dtype)) for param in module.parameters()]
         for name, module in experts.items()
     }
@@ -194,7 +194,11 @@ def _in_parts(members: list[_Member], parts: Parts) -> list[_Member]:
 
 
 def _expert_units(
-    stacked: dict[str, list[_Member]], units: list[UnitPlan], names: list[str], shard_size: int, reduce: Any
+    stacked: dict[str, list[_Member]],
+    units: list[UnitPlan],
+    names: list[str],
+    shard_size: int,
+    reduce: torch.dtype | None,
 ) -> Iterator[UnitPlan]:
     """Each parameter is a flat parameter without padding, so that its equal chunks are whole experts."""
     position = {name: index for index, name in enumerate(names)}

@@ -58,10 +58,13 @@ class Cluster:
         return "nvlink" if self._nodes(collective.ranks) == 1 else "network"
 
     def collective_time(self, collective: Collective) -> float:
-        """The time of a ring, which enters and leaves each node once. An all-reduce goes round twice."""
+        """The time of a ring, which enters and leaves each node once. An all-reduce goes round twice. In an
+        all-to-all, each rank sends to the other nodes' ranks itself."""
         size, nodes = len(collective.ranks), self._nodes(collective.ranks)
         bandwidth = self.gpu.nvlink
-        if nodes > 1:  # The node's other ranks are in groups of their own, which send at the same time.
+        if nodes > 1 and collective.kind == "all-to-all":
+            bandwidth = min(bandwidth, self.network / self.node_size * (size - 1) / (size - size / nodes))
+        elif nodes > 1:  # The node's other ranks are in groups of their own, which send at the same time.
             bandwidth = min(bandwidth, self.network * size / nodes / self.node_size)
         latency = (nodes - 1) * HOP_LATENCY["network"] + (size - nodes) * HOP_LATENCY["nvlink"]
         rounds = 2 if collective.kind == "all-reduce" else 1

@@ -13,6 +13,7 @@ from lightning_yafsdp.timeline.hardware import Cluster, Link
 from lightning_yafsdp.timeline.trace import (
     COMPUTE_STREAM,
     Collective,
+    HostWait,
     Negotiation,
     Operator,
     RecordEvent,
@@ -63,6 +64,8 @@ class _Replay:
                     self._streams[stream] = max(self._streams[stream], self._events[event])
                 case Negotiation():
                     self._host += self._cluster.negotiation_time(entry)
+                case HostWait():
+                    self._host = max(self._host, self._streams[COMPUTE_STREAM])
                 case StepEnd():
                     self._host = max(self._host, self._streams[COMPUTE_STREAM])
                     ends.append(self._host)

@@ -54,8 +54,13 @@ class Negotiation:
 
 
 @dataclass(frozen=True, slots=True)
+class HostWait:
+    """The host waits for the compute stream, to read the token counts of a layer's experts."""
+
+
+@dataclass(frozen=True, slots=True)
 class StepEnd:
     """The host waits for the compute stream, as it does when it logs the loss."""
 
 
-Trace = list[Operator | Collective | RecordEvent | WaitEvent | Negotiation | StepEnd]
+Trace = list[Operator | Collective | RecordEvent | WaitEvent | Negotiation | HostWait | StepEnd]
