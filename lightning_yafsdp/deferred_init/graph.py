@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from lightning_yafsdp._torch_compat import tree_leaves, tree_map_only
-from lightning_yafsdp.deferred_init.safetensors_reader import FileTensor
+from lightning_yafsdp.deferred_init.stored_tensor import StoredTensor
 
 COPY_OPS = ("aten.clone.default", "aten._to_copy.default")
 
@@ -96,7 +96,7 @@ class InitGraph:
     geometry: Geometry
 
     @classmethod
-    def from_file(cls, stored: FileTensor, dtype: torch.dtype) -> "InitGraph":
+    def from_file(cls, stored: StoredTensor, dtype: torch.dtype) -> "InitGraph":
         """Return the graph that reads a tensor from a file and converts it to this dtype."""
         meta = torch.empty(stored.shape, dtype=dtype, device="meta")
         graph = cls(WriteLog(meta.nbytes), 0, Geometry.of(meta))
@@ -116,7 +116,7 @@ class InitGraph:
             return self.view_in(storages)
 
     def replay_range(self, elements: range) -> torch.Tensor:
-        """Return these elements of the flattened tensor. If it comes straight from a file, no others are read."""
+        """Return these elements of the flattened tensor. If it comes straight from files, little else is read."""
         if source := self.file_source():
             stored, dtypes = source
             values = stored.read(elements)
@@ -125,14 +125,14 @@ class InitGraph:
             return values
         return self.replay().reshape(-1)[elements.start : elements.stop]
 
-    def file_source(self) -> tuple[FileTensor, list[torch.dtype]] | None:
+    def file_source(self) -> tuple[StoredTensor, list[torch.dtype]] | None:
         """If the value is only a copy of a tensor in a file, return that tensor and the dtypes it was converted to."""
         if self.count != 1 or not self.geometry.covers(self.log.nbytes):
             return None
         op = self.log.ops[0]
         if [result.geometry for result in op.results] != [self.geometry]:
             return None
-        if isinstance(op.target, FileTensor):
+        if isinstance(op.target, StoredTensor):
             return op.target, [self.geometry.dtype]
         if op.target in COPY_OPS and (source := op.args[0].file_source()):
             return source[0], [*source[1], self.geometry.dtype]
@@ -172,7 +172,7 @@ class InitGraph:
 class RecordedOp:
     """One call of a torch operator, or one read from a file."""
 
-    target: str | FileTensor  # An operator is stored by name, because it cannot be pickled.
+    target: str | StoredTensor  # An operator is stored by name, because it cannot be pickled.
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     results: list[InitGraph] = field(default_factory=list)  # The new tensors. An in-place op has none.
@@ -193,7 +193,7 @@ class RecordedOp:
             log.ops.append(self)
 
     def run(self, storages: Storages) -> None:
-        if isinstance(self.target, FileTensor):
+        if isinstance(self.target, StoredTensor):
             values = [self.target.read_all()]
         else:
             args, kwargs = tree_map_only(InitGraph, lambda graph: graph.view_in(storages), (self.args, self.kwargs))

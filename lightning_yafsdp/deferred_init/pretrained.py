@@ -10,7 +10,9 @@ from torch import nn
 
 from lightning_yafsdp.deferred_init.graph import InitGraph, pause_recording
 from lightning_yafsdp.deferred_init.module_tensors import format_names, group_ties
-from lightning_yafsdp.deferred_init.safetensors_reader import FileTensor, stored_tensors
+from lightning_yafsdp.deferred_init.safetensors_reader import FileTensor, stored_config, stored_tensors
+from lightning_yafsdp.deferred_init.sources import Sources, is_quantized, quantized_error
+from lightning_yafsdp.deferred_init.stored_tensor import StoredTensor
 from lightning_yafsdp.deferred_init.tensor import DeferredTensor, replace_in_place
 
 
@@ -21,28 +23,32 @@ def load_pretrained(module: nn.Module, path: str | os.PathLike[str], *, strict: 
     read now, and each rank reads its own shards when the run starts. Tensors that have memory are loaded at once, so
     the same code works under any strategy. Values are converted to the module's dtypes.
 
+    Experts that are stored one by one, as those of Mixtral, Qwen3-MoE and DeepSeek-V3 are, go into transformers'
+    stacked parameters. DeepSeek-V3's FP8 and gpt-oss's MXFP4 are dequantized as they are read.
+
     Args:
         module: The module whose `state_dict` keys the files use. It may be wrapped or edited afterwards.
         path: A `.safetensors` file, a `.safetensors.index.json` file, or a folder that holds one of those.
         strict: Whether a key that the files lack is an error. If not, that tensor keeps its own initial value.
     """
-    files = stored_tensors(Path(path).expanduser())
+    location = Path(path).expanduser()
     state = {key: value for key, value in module.state_dict(keep_vars=True).items() if isinstance(value, torch.Tensor)}
-    stored = match_key_prefix(files, state, getattr(module, "base_model_prefix", ""))
+    files = match_key_prefix(stored_tensors(location), state, getattr(module, "base_model_prefix", ""))
+    sources = Sources(module, state, files, stored_config(location))
+    stored, unused = sources.found, sources.unused()
     matches, missing = [], []
     for keys, tensor in group_ties(state):
         if key := next((key for key in keys if key in stored), None):
             matches.append((key, tensor, stored[key]))
         else:
             missing.append(keys[0])
-    unused = [key for key in stored if key not in state]
     if missing and (strict or not matches):
         raise ValueError(
             f"{path} lacks {format_names(missing)}. "
             + (f"It holds these, which the module lacks: {format_names(unused)}. " if unused else "")
             + "Call load_pretrained on the submodule that the files describe, before wrapping it. "
-            "To let new layers keep their initial values, pass strict=False. If transformers renames this model's "
-            "weights as it loads them, save them once with save_pretrained(folder, save_original_format=False)."
+            "To let new layers keep their initial values, pass strict=False. If transformers gives these weights other "
+            "names as it loads them, save them once with save_pretrained(folder, save_original_format=False)."
         )
     _check_shapes_and_dtypes(path, matches)
     if missing:
@@ -65,7 +71,7 @@ def match_key_prefix(files: dict[str, FileTensor], keys: Collection[str], base: 
     return max(candidates, key=lambda candidate: sum(key in candidate for key in keys))
 
 
-def _check_shapes_and_dtypes(path: object, matches: list[tuple[str, torch.Tensor, FileTensor]]) -> None:
+def _check_shapes_and_dtypes(path: object, matches: list[tuple[str, torch.Tensor, StoredTensor]]) -> None:
     mismatched = [
         f"{key} is {stored.shape} there and {tuple(tensor.shape)} here"
         for key, tensor, stored in matches
@@ -76,16 +82,11 @@ def _check_shapes_and_dtypes(path: object, matches: list[tuple[str, torch.Tensor
             f"{path} holds another model: {format_names(mismatched)}. "
             "Build the module with the sizes in the files, and resize it after load_pretrained."
         )
-    quantized = [
-        key
-        for key, tensor, stored in matches
-        if tensor.is_floating_point() and stored.dtype.itemsize == 1 < tensor.itemsize
-    ]
-    if quantized:
-        raise ValueError(f"{path} holds quantized values for {format_names(quantized)}. Load an unquantized copy.")
+    if quantized := [key for key, tensor, stored in matches if is_quantized(stored, tensor)]:
+        raise quantized_error(f"{path} holds", quantized)
 
 
-def _load(tensor: torch.Tensor, stored: FileTensor) -> None:
+def _load(tensor: torch.Tensor, stored: StoredTensor) -> None:
     if tensor.is_meta:
         graph = InitGraph.from_file(stored, tensor.dtype)
         replace_in_place(tensor, DeferredTensor.from_graph(graph, torch.device("cpu")))

@@ -8,23 +8,23 @@ import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from lightning_yafsdp.checkpoint.dtypes import DTYPES
 from lightning_yafsdp.checkpoint.utils import other_kind_of_file
+from lightning_yafsdp.deferred_init.stored_tensor import StoredTensor
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class FileTensor:
+class FileTensor(StoredTensor):
     """The location, shape and dtype of a tensor in a safetensors file."""
 
     path: Path
     start: int  # in bytes
-    shape: tuple[int, ...]
-    dtype: torch.dtype
 
     def read(self, elements: range) -> torch.Tensor:
         raw = torch.empty(len(elements) * self.dtype.itemsize, dtype=torch.uint8, device="cpu")
@@ -33,9 +33,6 @@ class FileTensor:
             if file.readinto(raw.numpy().data) != len(raw):
                 raise ValueError(f"{self.path} has been truncated since load_pretrained opened it.")
         return raw.view(self.dtype) if elements else raw.to(self.dtype)
-
-    def read_all(self) -> torch.Tensor:
-        return self.read(range(math.prod(self.shape))).view(self.shape)
 
 
 def stored_tensors(path: Path) -> dict[str, FileTensor]:
@@ -48,6 +45,15 @@ def stored_tensors(path: Path) -> dict[str, FileTensor]:
     path = _find_file_in(path) if path.is_dir() else path
     files = _files_in_index(path) if path.suffix == ".json" else [path]
     return {key: stored for file in files for key, stored in _read_header(file.absolute()).items()}
+
+
+def stored_config(path: Path) -> dict[str, Any]:
+    """Return the config.json in this folder or beside this file, or nothing. Most files can be loaded without one."""
+    try:
+        config = json.loads(((path if path.is_dir() else path.parent) / "config.json").read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return config if isinstance(config, dict) else {}
 
 
 def _find_file_in(folder: Path) -> Path:
