@@ -8,17 +8,18 @@ import copy
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from lightning_yafsdp.checkpoint.export import Weight, Weights
 from lightning_yafsdp.cli.base_model import BaseModel, find_prefix
 from lightning_yafsdp.deferred_init.module_tensors import format_names, group_ties
-from lightning_yafsdp.deferred_init.pretrained import match_key_prefix
-from lightning_yafsdp.deferred_init.safetensors_reader import FileTensor
+from lightning_yafsdp.deferred_init.sources import is_quantized, quantized_error
+from lightning_yafsdp.deferred_init.stored_tensor import JoinedTensor, StoredTensor
 
 _WRAPPED = "base_model.model."  # A PeftModel puts this before the names of its model.
 _LORA = re.compile(r"(?P<layer>.*)\.lora_(?:embedding_)?A\.(?P<adapter>[^.]+)(?:\.weight)?")
@@ -97,12 +98,16 @@ class Adapters:
             )
 
     @cached_property
-    def _files(self) -> dict[str, FileTensor]:
-        return match_key_prefix(self._base.stored_weights(), self._plain, self._base.module.base_model_prefix)
+    def _files(self) -> dict[str, StoredTensor]:
+        files = self._base.stored_weights(self._plain)
+        if quantized := [key for key, stored in files.items() if is_quantized(stored, self._plain[key])]:
+            raise quantized_error(f"{self._base.name} holds", quantized)
+        return files
 
     def _plain_saved(self, keys: list[str]) -> Weight | None:
         """The saved tensor that has one of these names, unless it is quantized."""
-        return next(filter(None, (self._saved.get(key) for key in keys if f"{key}.absmax" not in self._saved)), None)
+        plain = (key for key in keys if self._saved.keys().isdisjoint((f"{key}.absmax", f"{key}_scale_inv")))
+        return next(filter(None, map(self._saved.get, plain)), None)
 
     def merged(self) -> Weights:
         """The weights of the plain model. Those that the checkpoint lacks, or has quantized, come from the base."""
@@ -110,7 +115,7 @@ class Adapters:
 
         sources = {tensor: self._source(keys, tensor) for keys, tensor in group_ties(self._state)}
         layers = (module for module in self._model.modules() if isinstance(module, BaseTunerLayer))
-        merging: Any = {p: (layer, key) for layer in layers for key, p in layer.get_base_layer().named_parameters()}
+        merging: Any = {p: (layer, key) for layer in layers for key, p in _adapted_parameters(layer).items()}
         weights = {}
         for keys, tensor in group_ties(self._plain):
             if tensor in merging and len(keys) > 1:
@@ -129,12 +134,21 @@ class Adapters:
             return self._base.checked(keys[0], weight, tensor)
         for key, plain in self._plain.items():
             if plain is tensor and (stored := self._files.get(key)):
-                return self._base.checked(key, Weight(stored.shape, stored.dtype, partial(_read, stored)), tensor)
+                return self._base.checked(key, _as_weight(stored), tensor)
         raise ValueError(f"neither it nor the safetensors files of {self._base.name} have {keys[0]}.")
 
 
-def _read(stored: FileTensor) -> Iterator[torch.Tensor]:
-    yield stored.read_all().flatten()
+def _as_weight(stored: StoredTensor) -> Weight:
+    """Stacked experts are read one matrix at a time, and keep the dtype of the files, as the other weights do."""
+    parts = stored.parts if isinstance(stored, JoinedTensor) else (stored,)
+    dtype = reduce(torch.promote_types, (part.dtype for part in parts))
+    return Weight(stored.shape, dtype, lambda: (part.read_all().flatten().to(dtype) for part in parts))
+
+
+def _adapted_parameters(layer: Any) -> dict[str, torch.Tensor]:
+    """peft wraps stacked experts once for each parameter, and each of those layers merges only its own."""
+    own = getattr(layer, "parameter_name", None)
+    return {key: param for key, param in layer.get_base_layer().named_parameters() if own in (None, key)}
 
 
 def _merge(sources: dict[torch.Tensor, Weight], layer: Any, key: str) -> Iterator[torch.Tensor]:
@@ -145,6 +159,10 @@ def _merge(sources: dict[torch.Tensor, Weight], layer: Any, key: str) -> Iterato
     with torch.no_grad():
         layer.merge()
     yield layer.get_base_layer().get_parameter(key).detach().flatten()
+
+
+def _is_stacked(module: nn.Module) -> bool:
+    return not isinstance(module, nn.Conv1d) and any(param.ndim == 3 for param in module.parameters(recurse=False))
 
 
 def _read_config(path: Path) -> Any:
@@ -176,6 +194,11 @@ def _lora_config(saved: Mapping[str, Weight | None], base: BaseModel, alpha: flo
         )
     prefix = find_prefix(ranks, dict(base.module.named_modules()), base.name)
     ranks = {layer.removeprefix(prefix): rank for layer, rank in ranks.items() if layer.startswith(prefix)}
+    if stacked := [name for name, module in base.module.named_modules() if name in ranks and _is_stacked(module)]:
+        raise ValueError(
+            f"it adapts the stacked experts in {format_names(stacked)}, whose settings the shapes do not tell. Pass "
+            "--adapter-config, with the folder that `peft_config.save_pretrained` writes."
+        )
     ((rank, _),) = Counter(ranks.values()).most_common(1)
     copies = {m["layer"].removeprefix(prefix) for key in saved if (m := _TRAINED_COPY.match(key))}
     return LoraConfig(

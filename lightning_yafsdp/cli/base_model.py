@@ -12,7 +12,8 @@ from lightning_yafsdp.checkpoint import filesystem
 from lightning_yafsdp.checkpoint.export import Weight, Weights, create, write_json
 from lightning_yafsdp.cli import hugging_face
 from lightning_yafsdp.deferred_init.module_tensors import format_names, group_ties
-from lightning_yafsdp.deferred_init.safetensors_reader import FileTensor, stored_tensors
+from lightning_yafsdp.deferred_init.sources import find_sources
+from lightning_yafsdp.deferred_init.stored_tensor import StoredTensor
 
 # The config, the tokenizer, the chat template, and the code of a model that has its own.
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.spm", "*.codes", "*.tiktoken", "*.jinja", "*/*.jinja", "*.py")
@@ -28,10 +29,10 @@ class BaseModel:
         self.name = str(self.folder.resolve()) if Path(name).expanduser().exists() else name
         self.module: Any = hugging_face.build(self.folder, {})
 
-    def stored_weights(self) -> dict[str, FileTensor]:
-        """This downloads them, if the model is on the Hub."""
+    def stored_weights(self, state: Mapping[str, torch.Tensor]) -> dict[str, StoredTensor]:
+        """What `load_pretrained` would read for this state. This downloads the files, if the model is on the Hub."""
         folder = hugging_face.find_folder(self.name, ["*.safetensors", "*.safetensors.index.json"])
-        return stored_tensors(folder) if any(folder.glob("*.safetensors")) else {}
+        return find_sources(self.module, state, folder).found if any(folder.glob("*.safetensors")) else {}
 
     def fitting(self, saved: Mapping[str, Weight | None]) -> Weights:
         """Return the saved weights under the model's names. Raise if `from_pretrained` would miss any."""
@@ -66,6 +67,7 @@ class BaseModel:
         if dtype is not None:  # `from_pretrained` casts the weights to the config's dtype.
             config = json.loads((self.folder / "config.json").read_bytes())
             config.pop("torch_dtype", None)
+            config.pop("quantization_config", None)
             write_json(filesystem.join(target, "config.json"), config | {"dtype": str(dtype).removeprefix("torch.")})
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from lightning_yafsdp.cli import limits
+from lightning_yafsdp.deferred_init.dequantize import can_dequantize
 
 _MAX_CONFIG_SIZE = 16 << 20  # bytes
 _SDPA_WITHOUT_MASK = "fused_kernel"
@@ -31,7 +32,7 @@ def find_folder(name: str, patterns: list[str]) -> Path:
 
 
 def build(path: Path, overrides: dict[str, Any]) -> nn.Module:
-    """Build the model that a config.json describes, in fp32 on the meta device."""
+    """Build the model that a config.json describes, dequantized and in fp32 on the meta device."""
     path = path / "config.json" if path.is_dir() else path
     entries = _read_config(path)
     try:
@@ -47,8 +48,12 @@ def build(path: Path, overrides: dict[str, Any]) -> nn.Module:
             "Upgrade it, or name a factory that builds the model."
             + _did_you_mean(model_type.lower(), list(transformers.CONFIG_MAPPING.keys()))
         )
-    if entries.get("quantization_config"):
-        raise ValueError(f"{path} has a quantization_config. Name the unquantized model. A plan takes --quantize.")
+    if entries.get("quantization_config") and not can_dequantize(entries):
+        raise ValueError(
+            f"{path} has a quantization_config that is neither FP8 in blocks nor MXFP4. Name the unquantized model. "
+            "A plan takes --quantize."
+        )
+    entries.pop("quantization_config", None)
     config_class = transformers.CONFIG_MAPPING[model_type]
     _check_keys(overrides, entries, config_class)
     limits.check_entries(entries | overrides)

@@ -50,22 +50,31 @@ class _Mxfp4Matrix(StoredTensor):
         return values.view(self.shape[::-1]).t().flatten()[elements.start : elements.stop]
 
 
+def can_dequantize(config: dict[str, Any]) -> bool:
+    """Whether this content of a config.json declares one of the two formats."""
+    match config.get("quantization_config"):
+        case {"quant_method": "fp8", **others}:
+            return others.get("fmt", "e4m3") == "e4m3" and _fp8_block(config) is not None
+        case {"quant_method": "mxfp4"}:
+            return True
+    return False
+
+
 def fp8_matrix(key: str, codes: StoredTensor, scales: StoredTensor, config: dict[str, Any]) -> StoredTensor:
     """`config` is the content of the config.json beside the files. The scales' shape does not tell the block size."""
-    match config:
-        case {"quantization_config": {"weight_block_size": [int(height), int(width)]}} if min(height, width) > 0:
-            expected = (len(_covering(range(codes.shape[0]), height)), len(_covering(range(codes.shape[1]), width)))
-        case _:
-            raise ValueError(
-                f"{key} is quantized to FP8, and no config.json beside the files has a quantization_config with a "
-                "weight_block_size. Fetch the model's config.json too, or load an unquantized copy."
-            )
+    if (block := _fp8_block(config)) is None:
+        raise ValueError(
+            f"{key} is quantized to FP8, and no config.json beside the files has a quantization_config with a "
+            "weight_block_size. Fetch the model's config.json too, or load an unquantized copy."
+        )
+    height, width = block
+    expected = (len(_covering(range(codes.shape[0]), height)), len(_covering(range(codes.shape[1]), width)))
     if scales.shape != expected:
         raise ValueError(
             f"{key} is {codes.shape} in blocks of {height} x {width}, so it needs {expected} scales, and it has "
             f"{scales.shape}. Use the config.json that was published with the files."
         )
-    return _Fp8Matrix(shape=codes.shape, dtype=torch.float32, codes=codes, scales=scales, block=(height, width))
+    return _Fp8Matrix(shape=codes.shape, dtype=torch.float32, codes=codes, scales=scales, block=block)
 
 
 def mxfp4_experts(key: str, codes: StoredTensor, scales: StoredTensor) -> StoredTensor:
@@ -80,6 +89,13 @@ def mxfp4_experts(key: str, codes: StoredTensor, scales: StoredTensor) -> Stored
     shape, dtype = (blocks * _MXFP4_BLOCK, outputs), torch.bfloat16
     parts = (_Mxfp4Matrix(shape=shape, dtype=dtype, codes=codes, scales=scales, expert=i) for i in range(experts))
     return JoinedTensor(shape=(experts, *shape), dtype=dtype, parts=tuple(parts))
+
+
+def _fp8_block(config: dict[str, Any]) -> tuple[int, int] | None:
+    match config:
+        case {"quantization_config": {"weight_block_size": [int(height), int(width)]}} if min(height, width) > 0:
+            return height, width
+    return None
 
 
 def _covering(items: range, size: int) -> range:

@@ -2,7 +2,6 @@
 
 import os
 import warnings
-from collections.abc import Collection
 from pathlib import Path
 
 import torch
@@ -10,8 +9,7 @@ from torch import nn
 
 from lightning_yafsdp.deferred_init.graph import InitGraph, pause_recording
 from lightning_yafsdp.deferred_init.module_tensors import format_names, group_ties
-from lightning_yafsdp.deferred_init.safetensors_reader import FileTensor, stored_config, stored_tensors
-from lightning_yafsdp.deferred_init.sources import Sources, is_quantized, quantized_error
+from lightning_yafsdp.deferred_init.sources import find_sources, is_quantized, quantized_error
 from lightning_yafsdp.deferred_init.stored_tensor import StoredTensor
 from lightning_yafsdp.deferred_init.tensor import DeferredTensor, replace_in_place
 
@@ -31,10 +29,8 @@ def load_pretrained(module: nn.Module, path: str | os.PathLike[str], *, strict: 
         path: A `.safetensors` file, a `.safetensors.index.json` file, or a folder that holds one of those.
         strict: Whether a key that the files lack is an error. If not, that tensor keeps its own initial value.
     """
-    location = Path(path).expanduser()
     state = {key: value for key, value in module.state_dict(keep_vars=True).items() if isinstance(value, torch.Tensor)}
-    files = match_key_prefix(stored_tensors(location), state, getattr(module, "base_model_prefix", ""))
-    sources = Sources(module, state, files, stored_config(location))
+    sources = find_sources(module, state, Path(path).expanduser())
     stored, unused = sources.found, sources.unused()
     matches, missing = [], []
     for keys, tensor in group_ties(state):
@@ -57,18 +53,6 @@ def load_pretrained(module: nn.Module, path: str | os.PathLike[str], *, strict: 
         warnings.warn(f"{type(module).__name__} does not use these in {path}: {format_names(unused)}.", stacklevel=2)
     for _, tensor, source in matches:
         _load(tensor, source)
-
-
-def match_key_prefix(files: dict[str, FileTensor], keys: Collection[str], base: str) -> dict[str, FileTensor]:
-    """Add or remove the base model's prefix if more keys then match.
-
-    transformers saves the base model's weights under that prefix only if the model has a head.
-    """
-    candidates = [files]
-    if base:
-        candidates.append({f"{base}.{key}": stored for key, stored in files.items()})
-        candidates.append({key.removeprefix(f"{base}."): stored for key, stored in files.items()})
-    return max(candidates, key=lambda candidate: sum(key in candidate for key in keys))
 
 
 def _check_shapes_and_dtypes(path: object, matches: list[tuple[str, torch.Tensor, StoredTensor]]) -> None:

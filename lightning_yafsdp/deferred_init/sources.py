@@ -6,7 +6,8 @@ row-major order a parameter is those matrices end to end: gate 0, up 0, gate 1, 
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import nn
 
 from lightning_yafsdp.deferred_init.dequantize import fp8_matrix, mxfp4_experts
 from lightning_yafsdp.deferred_init.module_tensors import format_names
+from lightning_yafsdp.deferred_init.safetensors_reader import FileTensor, stored_config, stored_tensors
 from lightning_yafsdp.deferred_init.stored_tensor import JoinedTensor, StoredTensor
 
 # For each stacked parameter, the ways in which files name the matrices that one expert has in it.
@@ -86,6 +88,12 @@ class Sources:
         return None
 
 
+def find_sources(module: nn.Module, state: Mapping[str, torch.Tensor], path: Path) -> Sources:
+    """Look the module's state up in a safetensors file, an index or a folder. No tensor is read yet."""
+    files = _match_key_prefix(stored_tensors(path), state, getattr(module, "base_model_prefix", ""))
+    return Sources(module, state, files, stored_config(path))
+
+
 def is_quantized(stored: StoredTensor, tensor: torch.Tensor) -> bool:
     """Whether a mere conversion to the tensor's dtype would give it codes in place of values."""
     return stored.dtype.itemsize == 1 and _is_unquantized(tensor)
@@ -96,6 +104,18 @@ def quantized_error(holder: str, keys: list[str]) -> ValueError:
         f"{holder} quantized values for {format_names(keys)}. Only FP8 with a weight_scale_inv for each block, and "
         "gpt-oss's MXFP4, can be dequantized. Load an unquantized copy."
     )
+
+
+def _match_key_prefix(files: dict[str, FileTensor], keys: Collection[str], base: str) -> dict[str, FileTensor]:
+    """Add or remove the base model's prefix if more keys then match.
+
+    transformers saves the base model's weights under that prefix only if the model has a head.
+    """
+    candidates = [files]
+    if base:
+        candidates.append({f"{base}.{key}": stored for key, stored in files.items()})
+        candidates.append({key.removeprefix(f"{base}."): stored for key, stored in files.items()})
+    return max(candidates, key=lambda candidate: sum(key in candidate for key in keys))
 
 
 def _is_unquantized(tensor: torch.Tensor) -> bool:
