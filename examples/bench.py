@@ -47,6 +47,9 @@ def parse_arguments() -> argparse.Namespace:
     on_cpu, gpus = args.accelerator == "cpu", torch.cuda.device_count()
     if not on_cpu and (args.ranks or 1) > gpus:
         parser.error(f"{args.ranks or 1} ranks need as many GPUs, and there are {gpus}. Try --accelerator cpu.")
+    if "experts" in args.scenarios and find_spec("transformers") is None:
+        print("The experts scenario is left out. It needs transformers: pip install '.[finetune]'", file=sys.stderr)
+        args.scenarios = [scenario for scenario in args.scenarios if scenario != "experts"] or parser.exit(2)
     args.ranks = args.ranks or (2 if on_cpu else gpus)
     args.preset = args.preset or ("small" if on_cpu else "llama_1b")
     args.sequence_length = args.sequence_length or (128 if on_cpu else 2048)

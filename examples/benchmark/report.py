@@ -8,9 +8,8 @@ from benchmark.settings import CONTENDERS, Measurement, Workload
 
 # In bf16 the contenders round different values: FSDP also rounds norms and the residual stream. Muon computes in bf16.
 LOSS_TOLERANCE = {"32-true": 1e-4, "bf16-mixed": 1e-2}
-COLOURS = dict(
-    zip(CONTENDERS, ["#d55e00", "#e69f00", "#999999", "#56b4e9", "#0072b2", "#009e73", "#cc79a7"], strict=True)
-)
+_PALETTE = ["#d55e00", "#e69f00", "#999999", "#56b4e9", "#0072b2", "#009e73", "#cc79a7", "#f0e442", "#000000"]
+COLOURS = dict(zip(CONTENDERS, _PALETTE, strict=True))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,10 +16,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from benchmark.mixtral import Mixtral
 from benchmark.settings import Measurement, Workload
 from benchmark.strategies import build_strategy
 from byte_data import ByteData
-from llama import Block, Llama, next_token_loss
+from llama import Block, Llama, next_token_loss, shape_of
 from memory import PeakMemory
 
 
@@ -37,8 +38,10 @@ class LoRALinear(nn.Module):
         return self.base(x) + self.up(self.down(x))
 
 
-def build_llama(workload: Workload) -> Llama:
+def build_llama(workload: Workload) -> Llama | Mixtral:
     torch.manual_seed(0)
+    if workload.scenario.experts:
+        return Mixtral(shape_of(workload.preset, workload.depth))
     llama = Llama(workload.preset, workload.depth)
     llama.requires_grad_(not (workload.scenario.adapter_rank or workload.scenario.muon))
     for block in llama.blocks:

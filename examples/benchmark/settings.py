@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from benchmark.mixtral import EXPERTS
+
 Precision = Literal["32-true", "bf16-mixed"]
 
 CONTENDERS = {
@@ -13,6 +15,8 @@ CONTENDERS = {
     "fsdp2": "FSDP2",
     "fsdp2-bf16": "FSDP2, sums in bf16",
     "fsdp2-direct": "FSDP2, direct transport",
+    "yafsdp-gathered": "YaFSDP, experts all-gathered",
+    "transformers": "transformers' expert parallelism",
 }
 
 
@@ -26,6 +30,7 @@ class Scenario:
     adapter_rank: int = 0
     compiled: bool = False
     muon: bool = False
+    experts: bool = False
 
 
 SCENARIOS = {
@@ -35,6 +40,7 @@ SCENARIOS = {
     "adapters": Scenario(adapter_rank=8),
     "compiled": Scenario(compiled=True),
     "muon": Scenario(muon=True),
+    "experts": Scenario(experts=True),
 }
 
 
@@ -60,6 +66,8 @@ class Workload:
     def suits(self, contender: str) -> bool:
         """False if the contender would be the same as another one here, or cannot run."""
         match contender:
+            case "yafsdp-gathered" | "transformers":
+                return self.scenario.experts and self.ranks > 1 and EXPERTS % self.ranks == 0
             case "yafsdp-collectives" | "fsdp2-direct":
                 return self.accelerator == "cpu"
             case "fsdp2-bf16":

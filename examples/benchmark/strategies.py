@@ -3,14 +3,16 @@
 import lightning as L
 import torch
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy
+from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from typing_extensions import override
 
 from benchmark.direct_transport import use_direct_transport
+from benchmark.mixtral import Mixtral
 from benchmark.settings import Workload
 from lightning_yafsdp import YaFSDPStrategy
-from llama import Block, Llama
+from llama import Llama
 
 
 class Fsdp1(DDPStrategy):
@@ -25,7 +27,7 @@ class Fsdp1(DDPStrategy):
         assert self.model is not None
         self.model = fsdp.FullyShardedDataParallel(
             self.model,
-            auto_wrap_policy=ModuleWrapPolicy([Block]),
+            auto_wrap_policy=ModuleWrapPolicy([type(_model_in(self.model).blocks[0])]),
             mixed_precision=fsdp.MixedPrecision(param_dtype=self.compute_dtype, reduce_dtype=torch.float32),
             device_id=self.root_device,
             forward_prefetch=True,
@@ -42,7 +44,7 @@ class Fsdp2(ModelParallelStrategy):
 
     @override
     def setup(self, trainer: L.Trainer) -> None:
-        llama = next(module for module in trainer.lightning_module.modules() if isinstance(module, Llama))
+        llama = _model_in(trainer.lightning_module)
         mesh = self.device_mesh["data_parallel"]
         for block in llama.blocks:
             # Backward starts with the last block, so that block is not resharded after forward.
@@ -55,9 +57,30 @@ class Fsdp2(ModelParallelStrategy):
         super().setup(trainer)
 
 
+class TransformersExpertParallel(ModelParallelStrategy):
+    """transformers distributes the model itself, and the strategy adds nothing to that."""
+
+    def __init__(self, ranks: int, *, mixed_precision: bool) -> None:
+        super().__init__(data_parallel_size=ranks, tensor_parallel_size=1)
+        self.mixed_precision = mixed_precision
+
+    @override
+    def setup(self, trainer: L.Trainer) -> None:
+        model = _model_in(trainer.lightning_module)
+        assert isinstance(model, Mixtral)
+        model.distribute(self.world_size, mixed_precision=self.mixed_precision)
+        super().setup(trainer)
+
+
+def _model_in(root: nn.Module) -> Llama | Mixtral:
+    return next(module for module in root.modules() if isinstance(module, Llama | Mixtral))
+
+
 def build_strategy(contender: str, workload: Workload) -> Strategy:
     compute_dtype = torch.bfloat16 if workload.precision == "bf16-mixed" else None
     options = dict(workload.yafsdp_options)
+    if workload.scenario.experts:  # Autocast leaves transformers' experts in fp32, so all but DDP cast the weights.
+        options = {"expert_parallel": contender != "yafsdp-gathered", "param_dtype": compute_dtype} | options
     match contender:
         case "ddp":
             return DDPStrategy(gradient_as_bucket_view=True)
@@ -66,6 +89,8 @@ def build_strategy(contender: str, workload: Workload) -> Strategy:
         case "fsdp2" | "fsdp2-bf16" | "fsdp2-direct":
             policy = fsdp.MixedPrecisionPolicy(compute_dtype, None if contender == "fsdp2-bf16" else torch.float32)
             return Fsdp2(policy, workload.ranks, direct=contender == "fsdp2-direct")
+        case "transformers":
+            return TransformersExpertParallel(workload.ranks, mixed_precision=compute_dtype is not None)
         case "yafsdp-collectives":
             options["transport"] = "collectives"
     return YaFSDPStrategy(**options)

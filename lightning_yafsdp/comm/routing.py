@@ -35,7 +35,8 @@ class Route:
 
     def local_experts(self) -> torch.Tensor:
         """The expert of each row that `dispatch` returns, counted from this rank's first."""
-        return torch.repeat_interleave(self.counts.flatten(), output_size=sum(self.received)) % self.counts.shape[1]
+        ends, rows = self.counts.flatten().cumsum(0), torch.arange(sum(self.received), device=self.comm.device)
+        return torch.searchsorted(ends, rows, right=True) % self.counts.shape[1]
 
     def combine(self, rows: torch.Tensor) -> torch.Tensor:
         """The reverse of `dispatch`. Return a row for each of this rank's pairs."""

@@ -65,18 +65,18 @@ def call_with_recompute(call: Call, holders: list[nn.Module], comm: CommContext,
         with _restored(state), _rewound(generators), comm.streams.computing_on(stream), to_the_end():
             return call(*_snapshot(arguments, inputs.replacements(), _DEPTH))
 
-    rng_before = _default_rng_state(comm.device)
+    rng_before = default_rng_state(comm.device)
     # The tensor tells torch whose RNG to restore.
     result = checkpoint(run, torch.empty(0, device=comm.device), use_reentrant=False)
     # torch stops a recomputation at the last tensor that is saved, but RReLU draws its noise after that was saved.
     with without_dispatch_modes():
-        if torch.equal(_default_rng_state(comm.device), rng_before):
+        if torch.equal(default_rng_state(comm.device), rng_before):
             to_the_end = nullcontext
     inputs.drop_needless_copies()
     return result
 
 
-def _default_rng_state(device: torch.device) -> torch.Tensor:
+def default_rng_state(device: torch.device) -> torch.Tensor:
     """The result is on the host."""
     with without_dispatch_modes():
         return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)

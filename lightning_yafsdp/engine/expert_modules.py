@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_yafsdp._torch_compat import parameter_table
+from lightning_yafsdp._torch_compat import parameter_table, without_dispatch_modes
 from lightning_yafsdp.comm.context import CommContext
 from lightning_yafsdp.comm.errors import SEE_EXPERTS
+from lightning_yafsdp.engine.activation_checkpoint import default_rng_state
 from lightning_yafsdp.plan.experts import INTERFACE, obstacles_in
 from lightning_yafsdp.plan.layout import DTypes
 
@@ -93,33 +94,39 @@ def _try_module(name: str, module: nn.Module, dtypes: DTypes, comm: CommContext)
     for width in sorted(set(sizes), key=lambda size: (-sizes.count(size), size)):
         experts = ExpertModule(name, module, module.forward, tuple(params), width)
         tokens, routing_weights = random(_TRIAL_TOKENS, width, dtype=dtype), random(_TRIAL_TOKENS, 2, dtype=dtype) + 1
+        autocast = torch.autocast(device.type, dtypes.autocast, enabled=dtypes.autocast is not None)
         try:
-            with torch.autocast(device.type, dtypes.autocast, enabled=dtypes.autocast is not None):
+            with autocast, torch.random.fork_rng([] if device.type == "cpu" else [device]):
+                rng_before = default_rng_state(device)
                 error = _error_of_weighted_sum(experts, weights, tokens, routing_weights)
+                with without_dispatch_modes():
+                    is_random = not torch.equal(default_rng_state(device), rng_before)
         except torch.OutOfMemoryError:
             raise
         except Exception as failure:
             reasons.append(f"a trial call with two experts raised {type(failure).__name__}: {failure}")
             continue
+        if is_random:
+            return "it draws random numbers, which would not be those of DDP"
         if all(value < _TRIAL_TOLERANCE for value in comm.read(error, f"the trial call of {name}") or ()):
             return experts
-        return "its result is random, or is not the weighted sum of what each expert computes from a token"
+        return "its result is not the weighted sum of what each expert computes from a token"
     return reasons[0]
 
 
 def _error_of_weighted_sum(
     experts: ExpertModule, weights: list[torch.Tensor], tokens: torch.Tensor, routing_weights: torch.Tensor
 ) -> torch.Tensor:
-    """Compare one call in training mode with a call for each expert in evaluation mode, which also finds dropout."""
+    """Compare one call in training mode with a call for each expert in evaluation mode. A rank runs its experts in
+    its own mode for all ranks, so the mode must not matter."""
     index = torch.arange(2, device=tokens.device).repeat(len(tokens), 1)
     modes = {module: module.training for module in experts.module.modules()}
     try:
-        with torch.random.fork_rng([] if tokens.is_cpu else [tokens.device]):
-            with experts.holding(weights):
-                experts.module.train()
-                whole = experts.forward(tokens, index, routing_weights)
-            experts.module.eval()
-            each = [experts.run([weight[n : n + 1] for weight in weights], tokens, index[:, 0]) for n in range(2)]
+        with experts.holding(weights):
+            experts.module.train()
+            whole = experts.forward(tokens, index, routing_weights)
+        experts.module.eval()
+        each = [experts.run([weight[n : n + 1] for weight in weights], tokens, index[:, 0]) for n in range(2)]
     finally:
         for module, was_training in modes.items():
             module.training = was_training

@@ -52,9 +52,5 @@ def test_the_ranks_start_from_the_published_weights_and_the_export_loads(name, t
     torch.testing.assert_close(start, published.state_dict(), rtol=0, atol=0)
     assert not any(torch.equal(start[key], end[key]) for key in start if ".experts." in key)
 
-    config = build(folder).config
-    if hasattr(config, "quantization_config"):
-        del config.quantization_config
-    config.save_pretrained(tmp_path / "base")
-    main(["export", str(tmp_path / "last.ckpt"), str(tmp_path / "out"), "--base", str(tmp_path / "base")])
+    main(["export", str(tmp_path / "last.ckpt"), str(tmp_path / "out"), "--base", str(folder)])
     torch.testing.assert_close(reference(tmp_path / "out").state_dict(), end, rtol=0, atol=0)

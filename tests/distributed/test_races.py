@@ -18,6 +18,8 @@ from lightning_yafsdp.comm.streams import ThreadStreams, Wait
 from lightning_yafsdp.plan.layers import MIN_UNIT_NUMEL
 from lightning_yafsdp.tensor import ShardedTensor
 from lightning_yafsdp.tensor.local_shard import LocalShard, ShardContext
+from mixtures import Mixture
+from parity_suite import batches, quiet_trainer
 from programs import Model, Program
 from ranks import RankFailure, run_ranks
 
@@ -169,7 +171,7 @@ REMOVALS = [
         Wait.WEIGHT_BUFFER_FREE, "WeightBuffers.all_gather", "addmm.default reads what is written by the all-gather"
     ),
     Removal(
-        Wait.GRADIENT_WRITTEN, "GradBuffers.reduce_scatter", "copy_.default writes what is read by the reduce-scatter"
+        Wait.GRADIENT_WRITTEN, "GradBuffers._submit_sum", "copy_.default writes what is read by the reduce-scatter"
     ),
     Removal(Wait.GRADIENT_WRITTEN, "GradBuffers._all_reduce", "written by the all-reduce", AveragesLate, REPLICATED),
     Removal(
@@ -182,7 +184,7 @@ REMOVALS = [
     ),
     Removal(Wait.GRADIENT_BUFFER_FREE, "GradBuffers._complete_gradient", "zero_.default writes", program=OWN_ORDERS),
     Removal(Wait.SCATTERED, "GradBuffers._all_reduce", "div.out writes what is read by", program=REPLICATED),
-    Removal(Wait.ALL_REDUCED, "GradBuffers.reduce_scatter", "by the all-reduce", MeddlesBetweenTwoReduces, REPLICATED),
+    Removal(Wait.ALL_REDUCED, "GradBuffers._submit_sum", "by the all-reduce", MeddlesBetweenTwoReduces, REPLICATED),
     Removal(Wait.BORROWED_MEMORY_FREE, "WeightBuffers._wait_for_borrower", "by the all-gather of head", SkipsItsHead),
     Removal(Wait.MEMORY_IDLE, "GradBuffers.lay_out", "was given up", Unfreezes, replace(SHORT, frozen=(1,))),
     Removal(Wait.MEMORY_IDLE, "_Scratch.take", "was given up", program=NEEDS_STAGING),
@@ -204,13 +206,18 @@ REMOVALS = [
     Removal(Wait.COMMUNICATOR_IDLE, "UserCollectives._rendezvous", "communicates beside", ReducesBetweenBatches),
     Removal(Wait.COMMUNICATOR_IDLE, "Engine.drain", "communicates beside", ReducesFromCppAfterASave),
     Removal(Wait.MEMORY_IDLE, "Runtime._close_if_changed", "was given up", GrowsBetweenBatches),
+    Removal(Wait.ROWS_WRITTEN, "_all_to_all", "writes what is read by the all-to-all", Mixture),
+    Removal(Wait.ROWS_RECEIVED, "_all_to_all", "reads what is written by the all-to-all", Mixture),
 ]
 
 
 def reports_of(model, program, is_removed=None):
     checker = race_checker.current()
     checker.is_removed, checker.guards_default_group = is_removed, True
-    programs.train(model(program), precision="bf16-mixed" if model is ReadsInFullPrecision else "32-true")
+    if model is Mixture:
+        quiet_trainer(lightning_yafsdp.YaFSDPStrategy(expert_parallel=True)).fit(Mixture(), batches(1))
+    else:
+        programs.train(model(program), precision="bf16-mixed" if model is ReadsInFullPrecision else "32-true")
     return checker.take_reports()
 
 

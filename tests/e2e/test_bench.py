@@ -37,8 +37,12 @@ def run_bench(folder, *arguments):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("scenarios", "contenders", "count"),
-    [(["bf16"], CONTENDERS, 7), (["accumulation", "adapters", "muon"], ["yafsdp", "ddp", "fsdp1", "fsdp2"], 11)],
-    ids=["contenders", "scenarios"],
+    [
+        (["bf16"], CONTENDERS, 7),
+        (["accumulation", "adapters", "muon"], ["yafsdp", "ddp", "fsdp1", "fsdp2"], 11),
+        (["experts"], ["yafsdp", "yafsdp-gathered", "ddp", "fsdp2"], 4),
+    ],
+    ids=["contenders", "scenarios", "experts"],
 )
 def test_all_contenders_do_the_same_work(tmp_path, scenarios, contenders, count):
     done, rows = run_bench(tmp_path, "--scenarios", *scenarios, "--contenders", *contenders)

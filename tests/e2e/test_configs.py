@@ -74,6 +74,7 @@ def test_every_option_can_be_set_from_the_command_line(tmp_path):
         "activation_checkpointing": "all",
         "memory_budget": "70GiB",
         "cpu_offload": "optimizer",
+        "expert_parallel": "true",
         "param_dtype": "bfloat16",
         "reduce_dtype": "bfloat16",
         "shard_size": "node",

@@ -24,6 +24,7 @@ LLAMA = {"model_type": "llama", "hidden_size": 256, "intermediate_size": 704, "n
 LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 8192, "tie_word_embeddings": True}
 GPT2 = {"model_type": "gpt2", "n_embd": 64, "n_head": 2, "n_layer": 2, "n_positions": 8192, "vocab_size": 64}
 WHISPER = {"model_type": "whisper", "d_model": 48, "encoder_layers": 1, "decoder_layers": 1, "is_encoder_decoder": True}
+MIXTRAL = LLAMA | {"model_type": "mixtral", "vocab_size": 512, "num_local_experts": 4, "num_experts_per_tok": 2}
 TINY = "llama:Llama --set depth=1"
 
 
@@ -218,8 +219,45 @@ def test_a_named_gpu_gives_a_step_time_that_is_called_a_prediction(plan):
     assert re.search(r"Predicted, not measured, for nodes of 8 x H100 that send 12.5GB/s each:\n +0.0\d+ s per", table)
 
 
+def test_expert_parallelism_is_advised_until_the_tokens_outweigh_the_experts(plan):
+    config = MIXTRAL | {"num_hidden_layers": 1}
+    few, many = (plan(config, f"--tokens {tokens} --sequence-length 64 --memory 8GiB") for tokens in (64, 16384))
+    assert few["expert_parallel"]["advised"] and not many["expert_parallel"]["advised"]
+    assert few["expert_parallel"]["off"]["traffic"] == few["yafsdp"]["traffic"]
+    rows = 4 * (16384 - 64) * 2 * 256 * 4 // 2  # Four times, half of the pairs go to the other rank.
+    assert many["expert_parallel"]["on"]["traffic"] - few["expert_parallel"]["on"]["traffic"] == rows
+
+    text = plan(config, "--expert-parallel --gpu H100", table=True)
+    assert "YaFSDPStrategy(expert_parallel=True" in text and text.count("a predicted step of") == 2
+
+
+def test_a_plan_says_why_experts_cannot_stay_on_their_ranks(plan):
+    for flag in ("", "--expert-parallel"):
+        report = plan(MIXTRAL | {"num_hidden_layers": 1}, f"--ranks 3 {flag}")
+        assert "3 ranks do not divide its 4 experts" in report["advice"] and report["expert_parallel"] is None
+    with pytest.raises(SystemExit, match="the model has no experts"):
+        plan(TINY, "--expert-parallel")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="reads memory and traffic from /proc")
+def test_a_plan_with_expert_parallelism_is_near_the_measured_peak_and_traffic(plan):
+    report = plan(MIXTRAL, "--expert-parallel --tokens 1024 --sequence-length 128 --precision 32-true --memory 200MiB")
+    assert 0 < report["recomputed_layers"] < 4
+
+    def work():
+        train(MIXTRAL, (8, 128), 1, report["options"], "32-true")
+        module = train(MIXTRAL, (8, 128), 4, report["options"], "32-true")
+        return module.peak_bytes, module.written[3] - module.written[2]
+
+    peak, sent = (sum(figures) / 2 for figures in zip(*run_ranks(work, checked=False), strict=True))
+    print(f"peak {report['yafsdp']['peak'] / peak:.3f}, traffic {report['yafsdp']['traffic'] / sent:.4f}")
+    assert report["yafsdp"]["peak"] == pytest.approx(peak, rel=0.15)
+    assert report["yafsdp"]["traffic"] == pytest.approx(sent, rel=0.1)
+
+
 def test_a_mixture_of_experts_is_traced(plan):
-    config = LLAMA | {"model_type": "mixtral", "num_hidden_layers": 1, "vocab_size": 64, "num_local_experts": 4}
+    config = MIXTRAL | {"num_hidden_layers": 1, "vocab_size": 64}
     one, two = (plan(config | {"num_experts_per_tok": n}, "--tokens 4096 --precision 32-true") for n in (1, 2))
     assert two["yafsdp"]["activations"] - one["yafsdp"]["activations"] > 3 * 4096 * 704 * 4
 

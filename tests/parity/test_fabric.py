@@ -17,6 +17,7 @@ import devices
 from lightning_yafsdp.checkpoint.lazy import LazyTensor
 from lightning_yafsdp.fabric import YaFSDPStrategy
 from lightning_yafsdp.tensor import ShardedTensor
+from mixtures import MixtureBlock
 from parity_suite import MIXED, VOCABULARY, WIDTH, Block, Lit, Suite, batches, quiet_trainer, see
 from ranks import rank, run_ranks, world_size
 
@@ -106,6 +107,17 @@ def optimizer_first_and_buffers(fabric):
     train(fabric, model := fabric.setup_module(net), optimizer)
     with torch.no_grad():
         see([model.eval()(tokens) for tokens in data(fabric, 1 + rank())])
+
+
+@suite.case(options={"expert_parallel": True}, slow=None, tolerance=1e-4)
+@loop
+def experts_beside_a_frozen_copy(fabric):
+    net = Net(1, MixtureBlock(), MixtureBlock())
+    frozen = copy.deepcopy(net).requires_grad_(False)
+    model, optimizer = fabric.setup(net, sgd(net))
+    reference = fabric.setup_module(frozen) if isinstance(fabric.strategy, YaFSDPStrategy) else fabric.to_device(frozen)
+    train(fabric, model, optimizer, accumulate=2)
+    see([loss_of(reference, tokens) for tokens in data(fabric, 1 + rank())])
 
 
 @suite.case

@@ -15,6 +15,7 @@ BAD = {
     "zero_stage": [1, 4, "3", 3.0, None],
     "activation_checkpointing": [-1, "some", 0.5, True, None],
     "memory_budget": ["lots", "70 Q", "-1GB", 0, True, "70,5GB"],
+    "expert_parallel": ["auto", 8, None],
     "param_dtype": ["bf16", "float32", torch.int8, 16, ""],
     "reduce_dtype": ["float16", "bf16", torch.float64],
     "shard_size": [0, "host", 2.0, True],

@@ -12,7 +12,7 @@ from lightning_yafsdp.timeline import hardware
 from lightning_yafsdp.timeline.hardware import Cluster, Gpu
 from lightning_yafsdp.timeline.recorder import Recorder
 from lightning_yafsdp.timeline.replay import predict
-from lightning_yafsdp.timeline.trace import Collective, Negotiation, Operator, RecordEvent, StepEnd, WaitEvent
+from lightning_yafsdp.timeline.trace import Collective, HostWait, Negotiation, Operator, RecordEvent, StepEnd, WaitEvent
 
 # The rates are so low that latencies vanish. A kernel of n bytes takes n seconds.
 GPU = Gpu(flops={"16-bit": 10, "attention": 5, "fp32": 1}, memory=1, nvlink=1, network=1)
@@ -101,6 +101,7 @@ def test_the_host_counts_only_where_it_is_behind_the_device():
     slow_host, views = replace(CLUSTER, host_time_per_operator=1), [kernel(0)] * 5
     assert predict([*views, kernel(10), StepEnd()], slow_host).step == pytest.approx(16)
     assert predict([kernel(10), *views, StepEnd()], slow_host).step == pytest.approx(11)
+    assert predict([kernel(10), HostWait(), *views, StepEnd()], slow_host).step == pytest.approx(16)
     assert predict([Negotiation(64), StepEnd()], CLUSTER).step == pytest.approx(6 * hardware.NEGOTIATION_ROUND)
 
 
@@ -109,4 +110,5 @@ def test_a_ring_over_whole_nodes_has_their_bandwidth_and_replica_groups_share_it
         return CLUSTER.collective_time(Collective(1, kind, 12, ranks))
 
     assert seconds("all-gather", range(4)) == pytest.approx(9 / 0.5, abs=1e-3)
+    assert seconds("all-to-all", range(4)) == pytest.approx(6 / 0.25, abs=1e-3)  # Half of its bytes leave the node.
     assert seconds("all-reduce", range(0, 6, 2)) == pytest.approx(2 * 8 / 0.25, abs=1e-3)
