@@ -8,7 +8,7 @@ import inspect
 import operator
 import sys
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any, ParamSpec, TypeVar
 
@@ -167,6 +167,22 @@ def hidden_from_selective_checkpointing(function: Callable[P, T]) -> Callable[P,
                     _pop_mode()
 
     return call
+
+
+_set_excluded = _get("_C._SetExcludeDispatchKeyGuard")
+_KEYS_ABOVE_PYTHON = [
+    _get(f"_C.DispatchKey.{key}") for key in ("ADInplaceOrView", "ZeroTensor", "Negative", "Conjugate")
+]
+
+
+@contextmanager
+def with_autograd() -> Iterator[None]:
+    """Let autograd work as usual, even in inference mode or inside a `__torch_dispatch__`. In the latter,
+    `inference_mode(False)` alone would record graphs that silently lack the writes through views."""
+    with torch.inference_mode(False), ExitStack() as stack:
+        for key in _KEYS_ABOVE_PYTHON:
+            stack.enter_context(_set_excluded(key, False))
+        yield
 
 
 def check_data_assignments(check: Callable[[torch.Tensor, torch.Tensor], None]) -> Callable[[], None]:

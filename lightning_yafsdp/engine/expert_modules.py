@@ -20,8 +20,9 @@ from lightning_yafsdp.engine.activation_checkpoint import default_rng_state
 from lightning_yafsdp.plan.experts import INTERFACE, obstacles_in
 from lightning_yafsdp.plan.layout import DTypes
 
-_TRIAL_TOKENS = 16
+_TRIAL_EXPERTS, _TRIAL_TOKENS = 4, 16
 _TRIAL_TOLERANCE = 0.03  # relative to the result's norm. Rounding to bf16 stays well below it.
+_PRODUCT_NUMEL = 1 << 26  # of the temporary in `weighted_sum`, which is in fp32 if the routing weights are
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,8 +57,11 @@ class ExpertModule:
 
 def weighted_sum(rows: torch.Tensor, routing_weights: torch.Tensor) -> torch.Tensor:
     """Combine the rows of each token, which follow one another."""
-    products = rows.view(*routing_weights.shape, rows.shape[1]) * routing_weights.unsqueeze(-1)
-    return products.sum(1).to(rows.dtype)
+    by_token, weights = rows.view(*routing_weights.shape, rows.shape[1]), routing_weights.unsqueeze(-1)
+    if (parts := -(-rows.numel() // _PRODUCT_NUMEL)) <= 1:
+        return (by_token * weights).sum(1).to(rows.dtype)
+    pairs = zip(by_token.chunk(parts), weights.chunk(parts), strict=True)
+    return torch.cat([(some * their_weights).sum(1).to(rows.dtype) for some, their_weights in pairs])
 
 
 def choose_experts(
@@ -81,7 +85,7 @@ def choose_experts(
 
 @torch.no_grad()
 def _try_module(name: str, module: nn.Module, dtypes: DTypes, comm: CommContext) -> ExpertModule | str:
-    """Run it with two random experts. A token's width is one of the matrices' sizes, and a wrong one raises."""
+    """Run it with a few random experts. A token's width is one of the matrices' sizes, and a wrong one raises."""
     params, device = dict(module.named_parameters()), comm.device
     generator = torch.Generator(device).manual_seed(0)
 
@@ -89,7 +93,10 @@ def _try_module(name: str, module: nn.Module, dtypes: DTypes, comm: CommContext)
         return torch.empty(shape, dtype=dtype, device=device).uniform_(-1, 1, generator=generator)
 
     sizes = sorted(size for param in params.values() if param.ndim == 3 for size in param.shape[1:])
-    weights = [random(2, *p.shape[1:], dtype=dtypes.param or p.dtype).mul_(sizes[-1] ** -0.5) for p in params.values()]
+    weights = [
+        random(_TRIAL_EXPERTS, *p.shape[1:], dtype=dtypes.param or p.dtype).mul_(sizes[-1] ** -0.5)
+        for p in params.values()
+    ]
     dtype, reasons = next(weight.dtype for weight in weights if weight.ndim == 3), []
     for width in sorted(set(sizes), key=lambda size: (-sizes.count(size), size)):
         experts = ExpertModule(name, module, module.forward, tuple(params), width)
@@ -104,7 +111,7 @@ def _try_module(name: str, module: nn.Module, dtypes: DTypes, comm: CommContext)
         except torch.OutOfMemoryError:
             raise
         except Exception as failure:
-            reasons.append(f"a trial call with two experts raised {type(failure).__name__}: {failure}")
+            reasons.append(f"a trial call raised {type(failure).__name__}: {failure}")
             continue
         if is_random:
             return "it draws random numbers, which would not be those of DDP"
@@ -118,7 +125,8 @@ def _error_of_weighted_sum(
     experts: ExpertModule, weights: list[torch.Tensor], tokens: torch.Tensor, routing_weights: torch.Tensor
 ) -> torch.Tensor:
     """Compare one call in training mode with a call for each expert in evaluation mode. A rank runs its experts in
-    its own mode for all ranks, so the mode must not matter."""
+    its own mode for all ranks, so the mode must not matter. One of the calls gives a single expert all tokens, which
+    shows a capacity that is relative to the mean load, but not a fixed one that is larger."""
     index = torch.arange(2, device=tokens.device).repeat(len(tokens), 1)
     modes = {module: module.training for module in experts.module.modules()}
     try:
@@ -126,7 +134,7 @@ def _error_of_weighted_sum(
             experts.module.train()
             whole = experts.forward(tokens, index, routing_weights)
         experts.module.eval()
-        each = [experts.run([weight[n : n + 1] for weight in weights], tokens, index[:, 0]) for n in range(2)]
+        each = [experts.run(some, tokens, index[:, 0]) for some in (weights, [weight[1:2] for weight in weights])]
     finally:
         for module, was_training in modes.items():
             module.training = was_training

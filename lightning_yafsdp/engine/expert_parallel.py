@@ -55,7 +55,7 @@ class _Call:
     keeps_graph: bool = False
     observe: Observer | None = None
     grad: torch.Tensor | None = None  # of the forward's result
-    number: int = 0  # of the forward exchange that made `graphs`, if there are any
+    exchange: int = 0  # the number of the forward exchange that made `graphs`, if there are any
     graphs: _Graphs | None = None
     result: torch.Tensor | None = None  # a row for each pair of a token and an expert
 
@@ -94,8 +94,8 @@ class ExpertParallel:
 
     # This rank's own calls
 
-    def _on_call(self, number: int, *args: Any, **kwargs: Any) -> Any:
-        source, params = self._layers[number].source, self._layers[number].params
+    def _on_call(self, layer_index: int, *args: Any, **kwargs: Any) -> Any:
+        source, params = self._layers[layer_index].source, self._layers[layer_index].params
         table = compat.parameter_table(source.module)
         has_own_weights = all(table.get(key) is param.sharded for key, param in zip(source.keys, params, strict=True))
         arguments = inspect.signature(source.forward).bind(*args, **kwargs).arguments if kwargs else None
@@ -103,14 +103,14 @@ class ExpertParallel:
         if not (has_own_weights and _fit_interface(inputs, source.width)) or compat.in_function_transform():
             return source.forward(*args, **kwargs)  # The sharded parameters work there, on the slow path.
         tokens, index, routing_weights = inputs
-        return weighted_sum(compat.call_under(None, self._forward, (number, tokens, index), {}), routing_weights)
+        return weighted_sum(compat.call_under(None, self._forward, (layer_index, tokens, index), {}), routing_weights)
 
-    def _forward(self, number: int, tokens: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-        params, device = [param.sharded for param in self._layers[number].params], tokens.device.type
+    def _forward(self, layer_index: int, tokens: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+        params, device = [param.sharded for param in self._layers[layer_index].params], tokens.device.type
         trained = sum(param.requires_grad << position for position, param in enumerate(params))
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         settings = CallSettings(tokens.dtype, autocast, trained if torch.is_grad_enabled() else 0)
-        call = _Call((EXPERTS_FORWARD, number), tokens, index, settings)
+        call = _Call((EXPERTS_FORWARD, layer_index), tokens, index, settings)
         if not (torch.is_grad_enabled() and (trained or tokens.requires_grad)):
             return self._take_part(call)
         if self._running and compat.PassingPackHook.is_innermost():
@@ -120,12 +120,12 @@ class ExpertParallel:
     def forward_with_ticket(self, call: _Call) -> tuple[torch.Tensor, torch.Tensor]:
         call.keeps_graph = True
         rows, ticket = self._take_part(call), call.tokens.new_empty(1)
-        self._cache[ticket.untyped_storage()] = call.number, call.graphs or []
+        self._cache[ticket.untyped_storage()] = call.exchange, call.graphs or []
         return rows, ticket
 
-    def weight_versions(self, number: int) -> list[tuple[int, int]]:
+    def weight_versions(self, layer_index: int) -> list[tuple[int, int]]:
         """These change when a parameter is written to, or when its `.data` is assigned."""
-        return [(compat.version(p.sharded), id(p.sharded.local_shard)) for p in self._layers[number].params]
+        return [(compat.version(p.sharded), id(p.sharded.local_shard)) for p in self._layers[layer_index].params]
 
     def backward(self, call: _Call, ticket: torch.Tensor, versions: list[tuple[int, int]]) -> Sequence[Any]:
         """Return the gradient of the tokens, and those of the parameters that autograd must see."""
@@ -133,7 +133,7 @@ class ExpertParallel:
         layer = self._layers[call.op[1]]
         if versions != self.weight_versions(call.op[1]):
             raise modified_error(f"a weight of {layer.source.name}")
-        call.number, call.graphs = self._cache.pop(ticket.untyped_storage(), (0, None))
+        call.exchange, call.graphs = self._cache.pop(ticket.untyped_storage(), (0, None))
         trained = _trained(layer, call)
         if torch.is_grad_enabled() or not all(map(self._backward.may_bypass_autograd, trained)):
             call.graphs = None
@@ -179,14 +179,14 @@ class ExpertParallel:
     # The exchanges, which every rank runs when the schedule comes to them
 
     def _run_exchange(self, op: Op, all_reduce: bool) -> None:
-        kind, number = op
+        kind, layer_index = op
         call = self._waiting
         if call is not None and (call.op != op or call.result is not None):
             call = None
         if kind == EXPERTS_FORWARD:
-            self._exchange_forward(self._layers[number], call)
+            self._exchange_forward(self._layers[layer_index], call)
         else:
-            self._exchange_backward(self._layers[number], call, all_reduce)
+            self._exchange_backward(self._layers[layer_index], call, all_reduce)
 
     def _exchange_forward(self, layer: LocalExperts, call: _Call | None) -> None:
         self._exchanges += 1
@@ -200,47 +200,49 @@ class ExpertParallel:
                     rows = layer.run(rows, route.local_experts(), settings)
                 rows = route.combine(rows)
                 if call is not None and call.settings == settings:
-                    call.result, call.number, call.graphs = rows, self._exchanges, graphs
+                    call.result, call.exchange, call.graphs = rows, self._exchanges, graphs
 
     def _exchange_backward(self, layer: LocalExperts, call: _Call | None, all_reduce: bool) -> None:
         """The hosts negotiate, so unlike forward this does not wait for the device if the cached graphs can be used."""
-        number, trained = (0, []) if call is None else (call.number, _trained(layer, call))
-        own = int(call is not None), number, -number, *(int(param in trained) for param in layer.params)
+        exchange, trained = (0, []) if call is None else (call.exchange, _trained(layer, call))
+        own = int(call is not None), exchange, -exchange, *(int(param in trained) for param in layer.params)
         is_needed, highest, negated_lowest, *is_trained = self._scheduler.maxima_at_op(layer.source.name, own)
         if not is_needed:
             return
-        graphs: _Graphs | None = None
-        if call is not None:
-            graphs, call.graphs = call.graphs if highest == -negated_lowest else None, None
+        if call is not None and highest != -negated_lowest:
+            call.graphs = None
+        sums: dict[ParamState, torch.Tensor] = {}
         with self._serving():
-            if graphs is None:
-                graphs = [
-                    (route, layer.run_with_graph(rows, route.local_experts(), settings, None)[1])
-                    for route, rows, settings in self._dispatch(layer, call)
-                ]
-            results = []
-            sums: dict[ParamState, torch.Tensor] = {}
-            for route, graph in graphs:
-                settings = CallSettings.from_tag(route.tag)
-                is_own = call is not None and call.settings == settings
-                grad = route.dispatch(call.grad if is_own else self._no_rows(layer, settings))  # type: ignore[union-attr, arg-type]
-                grad, of_weights = (torch.zeros_like(grad), {}) if graph is None else graph.differentiate(grad)
+            for route, graph in self._recompute(layer, call) if call is None or call.graphs is None else call.graphs:
+                of_weights = self._differentiate(layer, call, route, graph)
                 sums |= {param: sums[param] + each if param in sums else each for param, each in of_weights.items()}
-                results.append((route, grad, is_own))
-            graphs.clear()
-            # These jobs read temporaries. The all-to-alls below follow them on their stream, and are waited for.
             for param, is_wanted in zip(layer.params, is_trained, strict=True):
                 if is_wanted:
                     self._grads.add_expert_gradient(param, sums.get(param), all_reduce=all_reduce)
-            for route, grad, is_own in results:
-                rows = route.combine(grad)
-                if call is not None and is_own:
-                    call.result = rows
+
+    def _recompute(self, layer: LocalExperts, call: _Call | None) -> Iterator[tuple[Route, LocalGraph | None]]:
+        for route, rows, settings in self._dispatch(layer, call):
+            yield route, layer.run_with_graph(rows, route.local_experts(), settings, None)[1]
+
+    def _differentiate(
+        self, layer: LocalExperts, call: _Call | None, route: Route, graph: LocalGraph | None
+    ) -> dict[ParamState, torch.Tensor]:
+        """Bring the results' gradients to the experts, and the tokens' gradients back. Return those of the weights."""
+        settings = CallSettings.from_tag(route.tag)
+        own = call if call is not None and call.settings == settings else None
+        grad = route.dispatch(self._no_rows(layer, settings) if own is None or own.grad is None else own.grad)
+        self._grads.free_expert_gradients()
+        grad, of_weights = (torch.zeros_like(grad), {}) if graph is None else graph.differentiate(grad)
+        rows = route.combine(grad)
+        if own is not None:
+            own.result = rows
+        return of_weights
 
     def _dispatch(self, layer: LocalExperts, call: _Call | None) -> Iterator[tuple[Route, torch.Tensor, CallSettings]]:
         """Yield the rows for this rank's experts. Ranks whose settings differ take turns."""
         index, tag = (None, NO_TOKENS) if call is None else (call.index, call.settings.tag())
         for route in find_routes(self._comm, layer.source.name, layer.count, index, tag):
+            self._grads.free_expert_gradients()
             settings = CallSettings.from_tag(route.tag)
             if call is not None and route.tag == tag:
                 yield route, route.dispatch(call.tokens, call.index.shape[1]), settings
@@ -254,7 +256,7 @@ class ExpertParallel:
     def _serving(self) -> Iterator[None]:
         """A rank can be anywhere in its own program when it runs an exchange, so its modes must not apply."""
         no_autocast = torch.autocast(self._comm.device.type, enabled=False)
-        with self._comm.must_complete(), torch.inference_mode(False), torch.no_grad(), no_autocast:
+        with self._comm.must_complete(), compat.with_autograd(), torch.no_grad(), no_autocast:
             yield
 
 
@@ -264,15 +266,15 @@ class _Exchange(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, experts: ExpertParallel, call: _Call, tokens: torch.Tensor, *params: torch.Tensor) -> Any:
         rows, ticket = experts.forward_with_ticket(call)
-        ctx.experts, ctx.number, ctx.settings = experts, call.op[1], call.settings
-        ctx.versions = experts.weight_versions(ctx.number)
+        ctx.experts, ctx.layer_index, ctx.settings = experts, call.op[1], call.settings
+        ctx.versions = experts.weight_versions(ctx.layer_index)
         ctx.save_for_backward(tokens, call.index, ticket)
         return rows
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         tokens, index, ticket = ctx.saved_tensors
-        call = _Call((EXPERTS_BACKWARD, ctx.number), tokens, index, ctx.settings, grad=grad)
+        call = _Call((EXPERTS_BACKWARD, ctx.layer_index), tokens, index, ctx.settings, grad=grad)
         return None, None, *ctx.experts.backward(call, ticket, ctx.versions)
 
 

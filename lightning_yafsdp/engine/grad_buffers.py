@@ -98,6 +98,7 @@ class GradBuffers:
         # These two ordered sets are the same on all ranks.
         self._reduced_in_pass: dict[FlatParam, None] = {}
         self._awaiting_all_reduce: dict[FlatParam, None] = {}
+        self._expert_grads: list[torch.Tensor | None] = []  # Jobs may still read these temporaries.
         self.used_mask = 0  # a bit for each parameter that this rank has had a gradient for in this pass
         self._frozen_mask = sum(1 << param.index for param in state.params if not param.sharded.requires_grad)
         self.lay_out()
@@ -158,7 +159,7 @@ class GradBuffers:
 
     def add_expert_gradient(self, param: ParamState, grad: torch.Tensor | None, *, all_reduce: bool) -> None:
         """In place of a reduce-scatter, take the gradient of this rank's experts from all tokens of the shard group.
-        All ranks must call this. The caller must hold `grad` until it has waited for a later job."""
+        All ranks must call this."""
         accumulate, size = self._shard_of(param.flat).begin_reduction(), self._comm.mesh.shard_size
 
         def store(total: torch.Tensor) -> None:
@@ -168,7 +169,14 @@ class GradBuffers:
                 total.zero_()
 
         self.used_mask |= (grad is not None) << param.index
+        self._expert_grads.append(grad)
         self._submit_sum(param.flat, store, accumulate=accumulate, all_reduce=all_reduce)
+
+    def free_expert_gradients(self) -> None:
+        """The current compute stream must have waited for a job that was submitted after those that read them."""
+        if self._expert_grads:
+            self._comm.streams.join_compute_streams()  # Their memory goes back to the stream that computed them.
+            self._expert_grads.clear()
 
     def _submit_sum(
         self, flat: FlatParam, write: Callable[[torch.Tensor], None], *, accumulate: bool, all_reduce: bool
@@ -211,6 +219,7 @@ class GradBuffers:
         if unfrozen := used_mask & self._frozen_mask:
             self._state.differences.warn_once(UNFROZEN, self._state.params[unfrozen.bit_length() - 1].name)
         self._comm.join(Wait.REDUCED)
+        self._expert_grads.clear()
         # A rank that only serves this request may be in the middle of a backward pass of its own.
         unreduced = (param for buffer in self._in_shared for params in buffer.written.values() for param in params)
         self.used_mask = sum(1 << param.index for param in unreduced)
@@ -425,6 +434,7 @@ class GradBuffers:
         self._buffer_of.clear()
         self._in_shared.clear()
         self.shards.clear()
+        self._expert_grads.clear()
         self._evict_weights = lambda _: False
 
 

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from lightning_yafsdp._torch_compat import storage_id
+from lightning_yafsdp._torch_compat import storage_id, version
 from lightning_yafsdp.engine.activation_checkpoint import Observer
 from lightning_yafsdp.engine.expert_modules import ExpertModule
+from lightning_yafsdp.engine.forward import modified_error
 from lightning_yafsdp.engine.state import ParamState
 from lightning_yafsdp.plan.layout import CAST_DTYPES
 
@@ -121,17 +122,20 @@ class _SavedTensorHooks:
 
     def pack(self, tensor: torch.Tensor) -> Any:
         storage = storage_id(tensor) if tensor.layout == torch.strided else None
-        if storage in self._shards:
-            return tensor.detach()
+        if storage in self._shards:  # The exchange checks the versions of the parameters.
+            return tensor.detach(), None
         if storage is not None and (param := self._params.get(storage)) and tensor.dtype == param.flat.gather_dtype:
             return param, (tensor.shape, tensor.stride(), tensor.storage_offset())
         if self._observe is not None:
             self._observe(tensor)
-        return tensor.detach()
+        return tensor.detach(), version(tensor)
 
     def unpack(self, packed: Any) -> torch.Tensor:
-        if isinstance(packed, torch.Tensor):
-            return packed
+        if isinstance(packed[0], torch.Tensor):
+            tensor, saved_version = packed
+            if saved_version not in (None, version(tensor)):  # Autograd leaves this check to whoever installs hooks.
+                raise modified_error(f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)}")
+            return tensor
         param, layout = packed
         if param not in self._unpacked:
             self._unpacked[param] = _local_weight(param, self._device)

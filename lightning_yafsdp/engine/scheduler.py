@@ -2,6 +2,7 @@
 
 A steady training step takes four negotiations: at its start, at the start and at the end of backward, and before the
 optimizer's update. The first also settles the forward pass's schedule, and the last the next step's first all-gathers.
+`expert_parallel` adds one in the backward pass of each layer of experts.
 """
 
 from collections import Counter

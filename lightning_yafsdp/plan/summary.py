@@ -39,7 +39,10 @@ def describe(plan: Plan, layers: Sequence[Layer], mesh: Mesh, kept: int, recompu
 def describe_experts(plan: Plan) -> str:
     counts = Counter(unit.flats[0].slots[0].shape[0] for unit in plan.experts)
     found = (f"{layers} layers with {count // plan.shard_size} of {count} per rank" for count, layers in counts.items())
-    return f"  experts: {', '.join(found)}. Their tokens are sent besides the bytes above."
+    lines = [f"  experts: {', '.join(found)}. Their tokens are sent besides the bytes above."]
+    if plan.dtypes.autocast and plan.experts[0].flats[0].gather_dtype.itemsize > 2:
+        lines.append("  Autocast leaves transformers' experts and their tokens in fp32. `param_dtype` casts them.")
+    return "\n".join(lines)
 
 
 def gathered_experts(reasons: Mapping[str, str]) -> list[str]:

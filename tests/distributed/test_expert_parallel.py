@@ -47,6 +47,13 @@ class DropsOutRarely(Experts):
         return super().forward(F.dropout(x, 1e-6, self.training), index, weights)
 
 
+class HasACapacity(Experts):
+    def forward(self, x, index, weights):
+        chosen = F.one_hot(index.flatten(), self.num_experts)
+        place = (chosen.cumsum(0) * chosen).sum(1).view(index.shape)
+        return super().forward(x, index, weights * (place <= 2 * index.numel() / self.num_experts))
+
+
 class KnowsItsTopK(Experts):
     def forward(self, x, index, weights):
         return super().forward(x, index.view(len(x), 2), weights)
@@ -79,9 +86,10 @@ class OneByOne(nn.ModuleList):
 
 REASONS = {
     Normalizes: "is not the weighted sum",
+    HasACapacity: "is not the weighted sum",
     DropsOut: "draws random numbers",
     DropsOutRarely: "draws random numbers",
-    KnowsItsTopK: "a trial call with two experts raised RuntimeError",
+    KnowsItsTopK: "a trial call raised RuntimeError",
     HasABuffer: "an entry for each expert",
     HasASharedWeight: "it lacks the interface",
     OneByOne: "it lacks the interface",

@@ -3,6 +3,7 @@
 import copy
 import random
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -246,6 +247,43 @@ class LossReadsTheExperts(Mixture):
         return (
             super().loss(tokens) + (1 + rank()) * (self.blocks[0].experts.up[1] @ self.blocks[2].experts.down[0]).mean()
         )
+
+
+class WritesThroughViews(Experts):
+    def forward(self, x, index, weights):
+        result = torch.zeros_like(x)
+        result[:] = super().forward(x, index, weights)
+        result[:, 1:].mul_(2)
+        return result
+
+
+@suite.case(slow=None)
+class OneRankServesFromInsideAnOperator(mixture_of(WritesThroughViews)):
+    """Rank 0 reads a weight outside its layer, and runs the rest of the schedule's exchanges while it waits for it."""
+
+    def trunk(self, x):
+        x = self.blocks[1](self.blocks[0](x))
+        if rank() == 0 and self.global_step and x.requires_grad:
+            x.register_hook(lambda grad: grad + 0 * (grad @ self.blocks[3].experts.up.detach().sum(0)).sum())
+            x = x + 0 * (x @ self.blocks[0].experts.up.detach().mean(0)).sum()
+        return self.blocks[3](self.blocks[2](x))
+
+
+@suite.case
+def large_batches_are_summed_in_parts(run):
+    with mock.patch("lightning_yafsdp.engine.expert_modules._PRODUCT_NUMEL", 100):
+        run.fit(Mixture())
+
+
+@suite.case
+def activations_changed_before_backward_raise(run):
+    class ChangesWhatItSaved(Experts):
+        def each(self, x, index):
+            return super().each(x, index).tanh().mul_(2)
+
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        run.fit(mixture_of(ChangesWhatItSaved)())
+    see(True)
 
 
 @suite.case(slow=None)

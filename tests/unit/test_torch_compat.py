@@ -14,6 +14,22 @@ from lightning_yafsdp.patches import Patch, Patches
 from ranks import rank, run_ranks
 
 
+def test_autograd_can_be_restored_inside_a_torch_dispatch():
+    found = []
+
+    class Mode(compat.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            with compat.with_autograd():
+                leaf, result = torch.ones(1, requires_grad=True), torch.zeros(2)
+                result[1:] = 3 * leaf
+                found.extend(torch.autograd.grad(result.sum(), leaf))
+            return func(*args, **kwargs or {})
+
+    with Mode():
+        torch.ones(1)
+    assert found == [3]
+
+
 def test_a_storages_use_count_follows_its_views():
     base = torch.zeros(4)
     storage = compat.storage_id(base)
