@@ -18,10 +18,12 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.utils.data import DataLoader, IterableDataset
 
 import devices
+import parity_suite
 from lightning_yafsdp import YaFSDPStrategy
 from lightning_yafsdp.checkpoint import save
 from lightning_yafsdp.comm import links
 from lightning_yafsdp.comm.shared_memory import SharedMemoryCollectives
+from mixtures import Mixture
 from ranks import PATIENCE, make_trainer, rank
 from small_runs import Model, SameBatch, Scenarios, Uneven, batches, step_held_by, weights_after
 
@@ -145,6 +147,26 @@ def test_a_lost_rank_is_named(run, case):
 def test_a_rank_lost_in_a_save_is_named(run, case):
     assert "No answer from rank 1" in run.last_words()[0], run
     assert [step_held_by(path) for path in run.folder.glob("*.ckpt")] == [2]
+
+
+def lose_among_experts(folder, count, culprit, act):
+    class Module(Mixture):
+        def loss(self, tokens):
+            if self.global_step == 3 and rank() == culprit:
+                (folder / "mark").touch()
+                self.blocks[1].router.register_forward_hook(lambda *_: act())
+            return super().loss(tokens)
+
+    strategy = YaFSDPStrategy(expert_parallel=True, timeout=PATIENCE)
+    parity_suite.quiet_trainer(strategy).fit(Module(), parity_suite.batches(8))
+
+
+@pytest.mark.slow
+@scenario(lose_among_experts, {"count": 2, "culprit": 1, "act": die})
+def test_a_rank_lost_while_the_others_wait_for_token_counts_is_named(run, case):
+    (words,) = run.last_words()
+    assert "No answer from rank 1" in words and "was waiting for" in words, run
+    assert run.seconds_since("mark") < PROMPTLY
 
 
 def lose_but_for_a_child(folder, count, culprit, act):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_yafsdp import load_pretrained
+from lightning_yafsdp import YaFSDPStrategy, load_pretrained
 from lightning_yafsdp.cli.main import main
 from ranks import make_trainer, run_ranks
 
@@ -39,7 +39,7 @@ def test_the_ranks_start_from_the_published_weights_and_the_export_loads(name, t
     folder = publish(name, tmp_path / "published")
 
     def train():
-        trainer = make_trainer(count=3)
+        trainer = make_trainer(YaFSDPStrategy(expert_parallel=True))
         with trainer.init_module(empty_init=True):
             module = Lit(build(folder))
         load_pretrained(module.model, folder)

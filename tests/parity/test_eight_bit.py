@@ -10,6 +10,7 @@ import devices
 from lightning_yafsdp import YaFSDPStrategy
 from lightning_yafsdp.checkpoint.lazy import LazyTensor
 from lightning_yafsdp.tensor.subclasses import inner_tensors, is_wrapper
+from mixtures import Experts, mixture_of
 from parity_suite import Lit, Suite, batches, quiet_trainer, see
 from ranks import run_ranks
 
@@ -94,6 +95,24 @@ def test_the_state_is_that_of_one_process_across_rank_counts_and_formats(name, t
         torch.testing.assert_close(contents(paths[ours]), contents(paths[theirs]), rtol=1e-6, atol=1e-6)
     assert any(value.dtype == torch.uint8 for value in torch.utils._pytree.tree_leaves(contents(paths[4])[1])
                if isinstance(value, torch.Tensor))  # fmt: skip
+
+
+def test_experts_that_stay_on_their_ranks_step_alike_if_they_are_whole_blocks():
+    def train_mixture(count, expert_parallel):
+        class Module(mixture_of(lambda: Experts(count))):
+            def configure_optimizers(self):
+                return OPTIMIZERS["bitsandbytes"](self.parameters())
+
+        torch.manual_seed(0)
+        quiet_trainer(YaFSDPStrategy(expert_parallel=expert_parallel)).fit(module := Module(), batches(2))
+        return module.state_dict()
+
+    def work():
+        torch.testing.assert_close(train_mixture(128, True), train_mixture(128, False), rtol=0, atol=1e-3)
+        with pytest.raises(ValueError, match="a rank's experts must have a multiple of 256 elements"):
+            train_mixture(50, True)
+
+    run_ranks(work)
 
 
 def zero_class():

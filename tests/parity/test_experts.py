@@ -127,6 +127,12 @@ class FrozenExperts(Mixture):
         self.blocks[2].experts.up.requires_grad_(False)
 
 
+@suite.case(tolerance=1e-4, slow=None)
+class OptimizerThatNeedsFullTensors(Mixture):
+    def configure_optimizers(self):
+        return torch.optim.Adafactor(self.parameters())
+
+
 @suite.case
 class OnlyExpertsTrain(Mixture):
     def build(self):
