@@ -308,7 +308,7 @@ class Runtime:
 
     def _progress(self) -> str | None:
         progress = None if self.engine is None else self.engine.state.progress
-        return None if progress and progress.is_torn else f"step {self._global_step()}, {progress}"
+        return None if progress and progress.is_inconsistent else f"step {self._global_step()}, {progress}"
 
     @contextmanager
     def _not_hiding_failure(self, what: str) -> Iterator[None]:

@@ -77,7 +77,7 @@ class _FakeCollectives(NativeCollectives):
     def _sum_chunks(self, own: torch.Tensor, full: torch.Tensor) -> None:
         self._note("reduce-scatter", full, self._shard_ranks)
 
-    def _exchange_chunks(self, received: torch.Tensor, sent: torch.Tensor) -> None:
+    def _all_to_all_chunks(self, received: torch.Tensor, sent: torch.Tensor) -> None:
         self._note("all-to-all", sent, self._shard_ranks)
 
     def _sum_over_replicas(self, total: torch.Tensor) -> int:

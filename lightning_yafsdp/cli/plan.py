@@ -16,7 +16,7 @@ from lightning_yafsdp.cli.fine_tuning import BITS, FineTuning
 from lightning_yafsdp.cli.report import compare_experts, format_report, make_report, prediction_report
 from lightning_yafsdp.plan import summary
 from lightning_yafsdp.plan.budget import MemoryPlan, parse_size
-from lightning_yafsdp.plan.experts import obstacles_in
+from lightning_yafsdp.plan.experts import unsupported_reasons
 from lightning_yafsdp.plan.mesh import Mesh
 from lightning_yafsdp.plan.offload import OffloadOption
 from lightning_yafsdp.timeline.hardware import GPUS, Cluster
@@ -72,15 +72,15 @@ def run(args: argparse.Namespace) -> None:
         budget, config = _parse_memory(args.memory, "--memory"), _make_config(args)
         with contextlib.redirect_stdout(sys.stderr):  # What the model prints must stay out of the report.
             model = _load(args)
-            obstacles = obstacles_in(model.module, config.mesh.shard_size, ())
+            reasons = unsupported_reasons(model.module, config.mesh.shard_size, ())
             report = _report(args, model, config, budget)
-            if None in obstacles.values():
+            if None in reasons.values():
                 other = _report(args, _load(args), replace(config, expert_parallel=not args.expert_parallel), budget)
                 report["expert_parallel"] = compare_experts(
                     *(report, other) if args.expert_parallel else (other, report)
                 )
-            elif obstacles and not args.expert_parallel:
-                warnings = summary.gathered_experts({name: str(reason) for name, reason in obstacles.items()})
+            elif reasons and not args.expert_parallel:
+                warnings = summary.gathered_experts({name: str(reason) for name, reason in reasons.items()})
                 report["advice"] = "\n".join(filter(None, [report["advice"], *warnings]))
     except ValueError as error:
         sys.exit(f"yafsdp plan: {error}")

@@ -113,14 +113,18 @@ class NativeCollectives(Collectives):
         self.uses_all_to_all = within_node
 
     def all_gather(self, full: torch.Tensor, shard: torch.Tensor) -> None:
-        if full.dtype != shard.dtype and full.device != shard.device and self.cast_staging is not None:
-            own, staging = self._own_chunk(full), self.cast_staging.view(shard.dtype)
-            for part, source in zip(own.split(len(staging)), shard.split(len(staging)), strict=True):
-                part.copy_(staging[: len(part)].copy_(source, non_blocking=True))
-            shard = own
-        elif full.dtype != shard.dtype or full.device != shard.device:
-            shard = self._own_chunk(full).copy_(shard, non_blocking=True)
+        if full.dtype != shard.dtype or full.device != shard.device:
+            shard = self._copy_in(self._own_chunk(full), shard)
         self._gather_chunks(full, shard)
+
+    def _copy_in(self, own: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
+        """An offloaded shard is cast on the device, a part at a time."""
+        if self.cast_staging is None or own.dtype == shard.dtype or own.device == shard.device:
+            return own.copy_(shard, non_blocking=True)
+        staging = self.cast_staging.view(shard.dtype)
+        for part, source in zip(own.split(len(staging)), shard.split(len(staging)), strict=True):
+            part.copy_(staging[: len(part)].copy_(source, non_blocking=True))
+        return own
 
     def staging_bytes(
         self, chunk: int, dtype: torch.dtype, sum_dtype: torch.dtype, accumulate: bool, limit: int
@@ -138,7 +142,7 @@ class NativeCollectives(Collectives):
                 self._reduce_in_place(part, staged.copy_(chunks).view(-1), accumulate)
         else:
             for part, chunks, received in self._parts(shard, full, staging.view(full.dtype)):
-                self._exchange_chunks(received, chunks)
+                self._all_to_all_chunks(received, chunks)
                 if accumulate:
                     for chunk in received:
                         part.add_(chunk, alpha=1 / self._size)
@@ -179,7 +183,7 @@ class NativeCollectives(Collectives):
     def _sum_chunks(self, own: torch.Tensor, full: torch.Tensor) -> None:
         _reduce_scatter(_as_real(own), _as_real(full), group=self._group)
 
-    def _exchange_chunks(self, received: torch.Tensor, sent: torch.Tensor) -> None:
+    def _all_to_all_chunks(self, received: torch.Tensor, sent: torch.Tensor) -> None:
         dist.all_to_all(list(received), list(sent), group=self._group)
 
 
@@ -215,18 +219,18 @@ class DirectCollectives(Collectives):
         inbox = staging[: own.nbytes].view(own.dtype) if staging.numel() else shard
         if own.dtype == shard.dtype:
             for target, source in self._rounds:
-                own.add_(self._exchange(chunks[target], target, inbox, source))
+                own.add_(self._send_recv(chunks[target], target, inbox, source))
             store_mean(shard, own, self._size, accumulate=accumulate)
             return
         block, terms = staging[own.nbytes :], [own]
         for target, source in self._rounds:
-            terms.append(self._exchange(chunks[target], target, inbox, source))
+            terms.append(self._send_recv(chunks[target], target, inbox, source))
             add_mean(shard, terms, self._size, block, accumulate=accumulate)
             terms, accumulate = [], True
         if terms:
             add_mean(shard, terms, self._size, block, accumulate=accumulate)
 
-    def _exchange(self, outgoing: torch.Tensor, target: int, inbox: torch.Tensor, source: int) -> torch.Tensor:
+    def _send_recv(self, outgoing: torch.Tensor, target: int, inbox: torch.Tensor, source: int) -> torch.Tensor:
         for work in (self._recv([inbox], source, 0), self._send([outgoing], target, 0)):
             work.wait()
         return inbox

@@ -1,4 +1,4 @@
-"""The small exchange between hosts in which all ranks agree on their next collectives.
+"""The few messages between hosts with which all ranks agree on their next collectives.
 
 Note [Negotiation]
 Under DDP, ranks may do different things: skip layers, evaluate different numbers of batches, or read a weight on rank 0

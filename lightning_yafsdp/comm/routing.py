@@ -16,7 +16,7 @@ NO_TOKENS = 0  # the tag of a rank that only serves the others
 
 
 @dataclass(frozen=True, slots=True)
-class Route:
+class TokenDispatcher:
     """The pairs of those ranks of a shard group that have the same tag. All ranks of the group must use it together."""
 
     comm: CommContext
@@ -45,8 +45,10 @@ class Route:
         return allocate(self.pairs, returned.shape[1]).index_copy_(0, self.order, returned)
 
 
-def find_routes(comm: CommContext, name: str, num_experts: int, index: torch.Tensor | None, tag: int) -> list[Route]:
-    """Return a route for each tag that some rank of the shard group has given, which is usually one.
+def make_dispatchers(
+    comm: CommContext, name: str, num_experts: int, index: torch.Tensor | None, tag: int
+) -> list[TokenDispatcher]:
+    """Return a dispatcher for each tag that some rank of the shard group has given, which is usually one.
 
     `index` has each pair's expert. A pair with the index `num_experts` goes nowhere, as in transformers.
     """
@@ -71,13 +73,15 @@ def find_routes(comm: CommContext, name: str, num_experts: int, index: torch.Ten
     received = [sum(others[start : start + local]) for start in range(0, len(others), local + 1)]
     tags = others[local :: local + 1]
 
-    routes, distinct = [], sorted(set(tags) - {NO_TOKENS})
+    dispatchers, distinct = [], sorted(set(tags) - {NO_TOKENS})
     for each in distinct:
         from_others = [count if other == each else 0 for count, other in zip(received, tags, strict=True)]
         by_expert = headers[:, :local] if len(distinct) == 1 else headers[:, :local] * (headers[:, local:] == each)
         pairs, to_others = (len(order), sent) if each == tag else (0, [0] * size)
-        routes.append(Route(comm, name, each, pairs, order[: sum(to_others)], to_others, from_others, by_expert))
-    return routes
+        dispatchers.append(
+            TokenDispatcher(comm, name, each, pairs, order[: sum(to_others)], to_others, from_others, by_expert)
+        )
+    return dispatchers
 
 
 def _all_to_all(comm: CommContext, name: str, rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:

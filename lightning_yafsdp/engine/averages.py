@@ -52,11 +52,11 @@ class Averages:
         self._scheduler.barrier("averaging the weights")
         state, context = self._state, self._state.context
         before, context.communicator.caller = context.communicator.caller, Caller.UPDATE
-        was_torn, state.progress.is_torn = state.progress.is_torn, True
+        was_torn, state.progress.is_inconsistent = state.progress.is_inconsistent, True
         try:
             with torch.no_grad():
                 yield
-            state.progress.is_torn = was_torn
+            state.progress.is_inconsistent = was_torn
             state.progress.writes += 1
             state.claims.add("update", "the weight average", provenance.of_numbers(context.numbers_of_update))
         finally:

@@ -90,7 +90,7 @@ class Claims:
             intervals[*key, "digest"], intervals[*key, "fingerprint"] = (digest, digest), (low, high)
         return intervals
 
-    def settle(self, agreed: Intervals) -> RuntimeError | None:
+    def verify(self, agreed: Intervals) -> RuntimeError | None:
         """Return the error for the first false claim, or else forget the claims."""
         for (kind, name, *_), (low, high) in agreed.items():
             if low > high:

@@ -39,7 +39,7 @@ from lightning_yafsdp.engine.averages import Averages
 from lightning_yafsdp.engine.backward import BackwardHooks
 from lightning_yafsdp.engine.claims import CHECK_PERIOD, CHECKED_STEPS, UnshardedParams
 from lightning_yafsdp.engine.differences import RUNNING_STATISTIC
-from lightning_yafsdp.engine.expert_modules import choose_experts
+from lightning_yafsdp.engine.expert_modules import ExpertModule, choose_experts
 from lightning_yafsdp.engine.expert_parallel import ExpertParallel
 from lightning_yafsdp.engine.forward import LayerRunner
 from lightning_yafsdp.engine.generation import NoGradPasses
@@ -58,7 +58,7 @@ from lightning_yafsdp.engine.state import shard_module, unshard_module
 from lightning_yafsdp.engine.user_collectives import UserCollectives
 from lightning_yafsdp.engine.weight_buffers import WeightBuffers
 from lightning_yafsdp.options import Options, RunSettings
-from lightning_yafsdp.plan.layers import find_layers
+from lightning_yafsdp.plan.layers import Layer, find_layers
 from lightning_yafsdp.plan.layout import DTypes, make_plan, named_parts
 from lightning_yafsdp.tensor import ShardedTensor
 from lightning_yafsdp.tensor.after_run import AfterRunCommunicator
@@ -77,13 +77,22 @@ class Engine:
         self.layers = find_layers(module, options.layers)
         stack = [layer for layer in self.layers if layer.stacked]
         self.num_recomputed = validation.count_recomputed(options.activation_checkpointing, len(stack))
+        experts = self._plan_and_shard(options, settings)
+        if self.offload is not None and options.cpu_offload == "auto":
+            options = replace(options, memory_budget=options.memory_budget or "auto")
+        self._build_parts(options, settings, stack, experts)
+
+    def _plan_and_shard(self, options: Options, settings: RunSettings) -> list[ExpertModule]:
+        """Return the modules whose experts stay on their ranks."""
+        module, comm = self._module, self.comm
         dtypes = DTypes(autocast=settings.autocast_dtype, param=options.param_dtype, reduce=options.reduce_dtype)
         reshards, all_to_all = options.zero_stage == 3, comm.collectives.uses_all_to_all
         offloads = bool(options.cpu_offload) and comm.device.type != "cpu"
         self._quantized = parts = quantized.find_parts(module)
-        experts, self.gathered_experts = (
-            choose_experts(module, dtypes, parts, comm) if options.expert_parallel else ([], {})
-        )
+        experts: list[ExpertModule] = []
+        self.gathered_experts: dict[str, str] = {}  # the reason for each module that `expert_parallel` leaves out
+        if options.expert_parallel:
+            experts, self.gathered_experts = choose_experts(module, dtypes, parts, comm)
         self.plan = make_plan(
             module,
             self.layers,
@@ -100,8 +109,6 @@ class Engine:
         self.offload = offload = None
         if offloads:
             self.offload = offload = Offload(options.cpu_offload, self.plan, comm, training=settings.training)
-            if options.cpu_offload == "auto":
-                options = replace(options, memory_budget=options.memory_budget or "auto")
 
         self._after_run = AfterRunCommunicator(comm.device, comm.timeout.total_seconds())
         tensors = {k: t for name, p in module.named_parameters() for k, t in named_parts(name, p, parts).items()}
@@ -115,8 +122,13 @@ class Engine:
         for name in state.by_name:
             if name.endswith(("running_mean", "running_var")):
                 state.differences.warn_once(RUNNING_STATISTIC, name)
+        return experts
 
-        # Each part is given only parts that were built before it.
+    def _build_parts(
+        self, options: Options, settings: RunSettings, stack: list[Layer], experts: list[ExpertModule]
+    ) -> None:
+        """Each part is given only parts that were built before it."""
+        module, comm, state, offload, context = self._module, self.comm, self.state, self.offload, self.state.context
         warnings = SlowPathWarnings(enabled=comm.rank == 0)
         self.grads = GradBuffers(
             state, comm, training=settings.training, offloads=bool(offload and offload.may_hold_weights)
@@ -147,9 +159,11 @@ class Engine:
         reshards = options.zero_stage == 3 and len(stack) > 2 and comm.mesh.shard_size > 1
         self._no_grad = NoGradPasses(self.budget, warnings, reshards=reshards)
         policies = {layer.name: self._recompute_policy(position) for position, layer in enumerate(stack)}
-        shared = state, self.weights, scheduler, self.backward, self._precision, self._no_grad, comm, parts
+        shared = state, self.weights, scheduler, self.backward, self._precision, self._no_grad, comm, self._quantized
         self._layer_runners = [LayerRunner(layer, *shared, recompute=policies.get(layer.name)) for layer in self.layers]
-        self._experts = ExpertParallel(experts, state, self.grads, scheduler, self.backward, comm, warnings)
+        self._experts = None
+        if experts:
+            self._experts = ExpertParallel(experts, state, self.grads, scheduler, self.backward, comm, warnings)
         self.module_buffers = module_buffers.track(module, comm)
         self._unsharded_params = UnshardedParams(module)
         self._batches = 0
@@ -159,7 +173,7 @@ class Engine:
         )
         self.averages = Averages(state, scheduler, comm)
         self.patches = patch_torch_for_run(self.backward, self.user_collectives, state.running_layers)
-        if any(map(four_bit.is_four_bit, parts)):
+        if any(map(four_bit.is_four_bit, self._quantized)):
             four_bit.save_weights_for_backward(self.patches)
 
     @contextmanager
@@ -266,7 +280,8 @@ class Engine:
         for runner in self._layer_runners:
             runner.wrapper.remove()
         self._layer_runners.clear()
-        self._experts.close()
+        if self._experts is not None:
+            self._experts.close()
         self.state.context.communicator = self._after_run
         self.state.context.mark_written()
         # A graph that the module keeps, as in a stored loss, still refers to these parts.
@@ -315,7 +330,7 @@ class Engine:
     def _end_update(self) -> None:
         if self.budget is not None:
             self.budget.end_update()
-        if not self.state.progress.is_torn:
+        if not self.state.progress.is_inconsistent:
             self._unshard_escaped()
 
     def _unshard_escaped(self) -> None:

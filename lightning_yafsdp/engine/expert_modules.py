@@ -17,11 +17,11 @@ from lightning_yafsdp._torch_compat import parameter_table, without_dispatch_mod
 from lightning_yafsdp.comm.context import CommContext
 from lightning_yafsdp.comm.errors import SEE_EXPERTS
 from lightning_yafsdp.engine.activation_checkpoint import default_rng_state
-from lightning_yafsdp.plan.experts import INTERFACE, obstacles_in
+from lightning_yafsdp.plan.experts import INTERFACE, unsupported_reasons
 from lightning_yafsdp.plan.layout import DTypes
 
-_TRIAL_EXPERTS, _TRIAL_TOKENS = 4, 16
-_TRIAL_TOLERANCE = 0.03  # relative to the result's norm. Rounding to bf16 stays well below it.
+_TEST_EXPERTS, _TEST_TOKENS = 4, 16
+_TEST_TOLERANCE = 0.03  # relative to the result's norm. Rounding to bf16 stays well below it.
 _PRODUCT_NUMEL = 1 << 26  # of the temporary in `weighted_sum`, which is in fp32 if the routing weights are
 
 
@@ -36,7 +36,7 @@ class ExpertModule:
     width: int  # of a token
 
     @contextmanager
-    def holding(self, weights: Sequence[torch.Tensor]) -> Iterator[None]:
+    def bind_weights(self, weights: Sequence[torch.Tensor]) -> Iterator[None]:
         """Make the module one of as many experts as these weights have."""
         module: Any = self.module
         table = parameter_table(module)
@@ -51,7 +51,7 @@ class ExpertModule:
 
     def run(self, weights: Sequence[torch.Tensor], rows: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
         """Pass each row through one expert."""
-        with self.holding(weights):
+        with self.bind_weights(weights):
             return self.forward(rows, experts[:, None], rows.new_ones(len(rows), 1)).to(rows.dtype)
 
 
@@ -69,8 +69,8 @@ def choose_experts(
 ) -> tuple[list[ExpertModule], dict[str, str]]:
     """Return the modules for expert parallelism, and for each other module of experts the reason against it."""
     chosen, gathered = [], {}
-    for name, obstacle in obstacles_in(root, comm.mesh.shard_size, quantized).items():
-        result = obstacle or _try_module(name, root.get_submodule(name), dtypes, comm)
+    for name, reason in unsupported_reasons(root, comm.mesh.shard_size, quantized).items():
+        result = reason or _try_module(name, root.get_submodule(name), dtypes, comm)
         if isinstance(result, str):
             gathered[name] = result
         else:
@@ -94,13 +94,13 @@ def _try_module(name: str, module: nn.Module, dtypes: DTypes, comm: CommContext)
 
     sizes = sorted(size for param in params.values() if param.ndim == 3 for size in param.shape[1:])
     weights = [
-        random(_TRIAL_EXPERTS, *p.shape[1:], dtype=dtypes.param or p.dtype).mul_(sizes[-1] ** -0.5)
+        random(_TEST_EXPERTS, *p.shape[1:], dtype=dtypes.param or p.dtype).mul_(sizes[-1] ** -0.5)
         for p in params.values()
     ]
     dtype, reasons = next(weight.dtype for weight in weights if weight.ndim == 3), []
     for width in sorted(set(sizes), key=lambda size: (-sizes.count(size), size)):
         experts = ExpertModule(name, module, module.forward, tuple(params), width)
-        tokens, routing_weights = random(_TRIAL_TOKENS, width, dtype=dtype), random(_TRIAL_TOKENS, 2, dtype=dtype) + 1
+        tokens, routing_weights = random(_TEST_TOKENS, width, dtype=dtype), random(_TEST_TOKENS, 2, dtype=dtype) + 1
         autocast = torch.autocast(device.type, dtypes.autocast, enabled=dtypes.autocast is not None)
         try:
             with autocast, torch.random.fork_rng([] if device.type == "cpu" else [device]):
@@ -111,11 +111,11 @@ def _try_module(name: str, module: nn.Module, dtypes: DTypes, comm: CommContext)
         except torch.OutOfMemoryError:
             raise
         except Exception as failure:
-            reasons.append(f"a trial call raised {type(failure).__name__}: {failure}")
+            reasons.append(f"a test call raised {type(failure).__name__}: {failure}")
             continue
         if is_random:
             return "it draws random numbers, which would not be those of DDP"
-        if all(value < _TRIAL_TOLERANCE for value in comm.read(error, f"the trial call of {name}") or ()):
+        if all(value < _TEST_TOLERANCE for value in comm.read(error, f"the test call of {name}") or ()):
             return experts
         return "its result is not the weighted sum of what each expert computes from a token"
     return reasons[0]
@@ -130,7 +130,7 @@ def _error_of_weighted_sum(
     index = torch.arange(2, device=tokens.device).repeat(len(tokens), 1)
     modes = {module: module.training for module in experts.module.modules()}
     try:
-        with experts.holding(weights):
+        with experts.bind_weights(weights):
             experts.module.train()
             whole = experts.forward(tokens, index, routing_weights)
         experts.module.eval()

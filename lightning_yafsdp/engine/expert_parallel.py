@@ -8,7 +8,7 @@ the reduce-scatter's sum. Exchanges are ops of the schedule, so a rank without a
 tokens.
 
 The graph of the local experts depends on every rank's tokens, so it is no part of the model's graph. It is only a
-cache. It lives as long as a *ticket*, a tensor that the model's graph saves, so activation checkpointing drops it and
+cache. It lives as long as a *handle*, a tensor that the model's graph saves, so activation checkpointing drops it and
 makes it again like any activation. Backward uses it if all ranks are at the backward of the same exchange. Otherwise
 the ranks that have a gradient send their tokens again, and the experts are recomputed.
 
@@ -28,7 +28,7 @@ import torch
 
 from lightning_yafsdp import _torch_compat as compat
 from lightning_yafsdp.comm.context import CommContext
-from lightning_yafsdp.comm.routing import NO_TOKENS, Route, find_routes
+from lightning_yafsdp.comm.routing import NO_TOKENS, TokenDispatcher, make_dispatchers
 from lightning_yafsdp.engine.activation_checkpoint import Observer
 from lightning_yafsdp.engine.backward import BackwardHooks, PostBackwardFunction
 from lightning_yafsdp.engine.expert_modules import ExpertModule, weighted_sum
@@ -41,7 +41,7 @@ from lightning_yafsdp.engine.slow_path_warnings import EXPERTS_GATHERED, SlowPat
 from lightning_yafsdp.engine.state import ParamState, ShardedModelState
 from lightning_yafsdp.plan.prefetch import EXPERTS_BACKWARD, EXPERTS_FORWARD, Op
 
-_Graphs = list[tuple[Route, LocalGraph | None]]
+_Graphs = list[tuple[TokenDispatcher, LocalGraph | None]]
 
 
 @dataclass(eq=False, slots=True)
@@ -83,14 +83,13 @@ class ExpertParallel:
         self._waiting: _Call | None = None
         self._exchanges = 0  # All ranks run every exchange, so this count is the same on all.
         self._cache: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[int, _Graphs]] = weakref.WeakKeyDictionary()
-        scheduler.run_exchange = self._run_exchange
+        scheduler.register_exchanges(self._run_exchange)
 
     def close(self) -> None:
         for override in self._overrides:
             override.remove()
         for held in (self._overrides, self._layers, self._cache):
             held.clear()
-        self._scheduler.run_exchange = None
 
     # This rank's own calls
 
@@ -112,38 +111,38 @@ class ExpertParallel:
         settings = CallSettings(tokens.dtype, autocast, trained if torch.is_grad_enabled() else 0)
         call = _Call((EXPERTS_FORWARD, layer_index), tokens, index, settings)
         if not (torch.is_grad_enabled() and (trained or tokens.requires_grad)):
-            return self._take_part(call)
+            return self._request_exchange(call)
         if self._running and compat.PassingPackHook.is_innermost():
             call.observe = self._running[-1].observer()
         return _Exchange.apply(self, call, tokens, *params)
 
-    def forward_with_ticket(self, call: _Call) -> tuple[torch.Tensor, torch.Tensor]:
+    def forward_with_handle(self, call: _Call) -> tuple[torch.Tensor, torch.Tensor]:
         call.keeps_graph = True
-        rows, ticket = self._take_part(call), call.tokens.new_empty(1)
-        self._cache[ticket.untyped_storage()] = call.exchange, call.graphs or []
-        return rows, ticket
+        rows, handle = self._request_exchange(call), call.tokens.new_empty(1)
+        self._cache[handle.untyped_storage()] = call.exchange, call.graphs or []
+        return rows, handle
 
     def weight_versions(self, layer_index: int) -> list[tuple[int, int]]:
         """These change when a parameter is written to, or when its `.data` is assigned."""
         return [(compat.version(p.sharded), id(p.sharded.local_shard)) for p in self._layers[layer_index].params]
 
-    def backward(self, call: _Call, ticket: torch.Tensor, versions: list[tuple[int, int]]) -> Sequence[Any]:
+    def backward(self, call: _Call, handle: torch.Tensor, versions: list[tuple[int, int]]) -> Sequence[Any]:
         """Return the gradient of the tokens, and those of the parameters that autograd must see."""
         self._backward.track_backward_pass()
         layer = self._layers[call.op[1]]
         if versions != self.weight_versions(call.op[1]):
             raise modified_error(f"a weight of {layer.source.name}")
-        call.exchange, call.graphs = self._cache.pop(ticket.untyped_storage(), (0, None))
+        call.exchange, call.graphs = self._cache.pop(handle.untyped_storage(), (0, None))
         trained = _trained(layer, call)
         if torch.is_grad_enabled() or not all(map(self._backward.may_bypass_autograd, trained)):
             call.graphs = None
             return self._backward_with_all_experts(layer, call)
         if trained:
             self._backward.expect_gradients()
-        rows = self._take_part(call)
+        rows = self._request_exchange(call)
         return [rows.view(*call.index.shape, rows.shape[1]).sum(1), *[None] * len(layer.params)]
 
-    def _take_part(self, call: _Call) -> torch.Tensor:
+    def _request_exchange(self, call: _Call) -> torch.Tensor:
         phase = self._backward.track_backward_pass(self._layers[call.op[1]].source.name)
         self._waiting = call
         try:
@@ -192,62 +191,70 @@ class ExpertParallel:
         self._exchanges += 1
         graphs: _Graphs = []
         with self._serving():
-            for route, rows, settings in self._dispatch(layer, call):
+            for dispatcher, rows, settings in self._dispatch(layer, call):
                 if call is not None and call.keeps_graph:
-                    rows, graph = layer.run_with_graph(rows, route.local_experts(), settings, call.observe)
-                    graphs.append((route, graph))
+                    rows, graph = layer.run_with_graph(rows, dispatcher.local_experts(), settings, call.observe)
+                    graphs.append((dispatcher, graph))
                 else:
-                    rows = layer.run(rows, route.local_experts(), settings)
-                rows = route.combine(rows)
+                    rows = layer.run(rows, dispatcher.local_experts(), settings)
+                rows = dispatcher.combine(rows)
                 if call is not None and call.settings == settings:
                     call.result, call.exchange, call.graphs = rows, self._exchanges, graphs
 
     def _exchange_backward(self, layer: LocalExperts, call: _Call | None, all_reduce: bool) -> None:
         """The hosts negotiate, so unlike forward this does not wait for the device if the cached graphs can be used."""
         exchange, trained = (0, []) if call is None else (call.exchange, _trained(layer, call))
+        # The maximum of -x gives the minimum of x. Both show whether all ranks have the graphs of one forward exchange.
         own = int(call is not None), exchange, -exchange, *(int(param in trained) for param in layer.params)
-        is_needed, highest, negated_lowest, *is_trained = self._scheduler.maxima_at_op(layer.source.name, own)
+        label = f"in the backward pass of {layer.source.name}"
+        is_needed, highest, negated_lowest, *is_trained = self._scheduler.all_reduce_on_hosts(label, own)
         if not is_needed:
             return
         if call is not None and highest != -negated_lowest:
             call.graphs = None
         sums: dict[ParamState, torch.Tensor] = {}
         with self._serving():
-            for route, graph in self._recompute(layer, call) if call is None or call.graphs is None else call.graphs:
-                of_weights = self._differentiate(layer, call, route, graph)
+            for dispatcher, graph in (
+                self._recompute(layer, call) if call is None or call.graphs is None else call.graphs
+            ):
+                of_weights = self._differentiate(layer, call, dispatcher, graph)
                 sums |= {param: sums[param] + each if param in sums else each for param, each in of_weights.items()}
             for param, is_wanted in zip(layer.params, is_trained, strict=True):
                 if is_wanted:
                     self._grads.add_expert_gradient(param, sums.get(param), all_reduce=all_reduce)
 
-    def _recompute(self, layer: LocalExperts, call: _Call | None) -> Iterator[tuple[Route, LocalGraph | None]]:
-        for route, rows, settings in self._dispatch(layer, call):
-            yield route, layer.run_with_graph(rows, route.local_experts(), settings, None)[1]
+    def _recompute(
+        self, layer: LocalExperts, call: _Call | None
+    ) -> Iterator[tuple[TokenDispatcher, LocalGraph | None]]:
+        for dispatcher, rows, settings in self._dispatch(layer, call):
+            yield dispatcher, layer.run_with_graph(rows, dispatcher.local_experts(), settings, None)[1]
 
     def _differentiate(
-        self, layer: LocalExperts, call: _Call | None, route: Route, graph: LocalGraph | None
+        self, layer: LocalExperts, call: _Call | None, dispatcher: TokenDispatcher, graph: LocalGraph | None
     ) -> dict[ParamState, torch.Tensor]:
         """Bring the results' gradients to the experts, and the tokens' gradients back. Return those of the weights."""
-        settings = CallSettings.from_tag(route.tag)
+        settings = CallSettings.from_tag(dispatcher.tag)
         own = call if call is not None and call.settings == settings else None
-        grad = route.dispatch(self._no_rows(layer, settings) if own is None or own.grad is None else own.grad)
+        grad = dispatcher.dispatch(self._no_rows(layer, settings) if own is None or own.grad is None else own.grad)
         self._grads.free_expert_gradients()
         grad, of_weights = (torch.zeros_like(grad), {}) if graph is None else graph.differentiate(grad)
-        rows = route.combine(grad)
+        rows = dispatcher.combine(grad)
         if own is not None:
             own.result = rows
         return of_weights
 
-    def _dispatch(self, layer: LocalExperts, call: _Call | None) -> Iterator[tuple[Route, torch.Tensor, CallSettings]]:
+    def _dispatch(
+        self, layer: LocalExperts, call: _Call | None
+    ) -> Iterator[tuple[TokenDispatcher, torch.Tensor, CallSettings]]:
         """Yield the rows for this rank's experts. Ranks whose settings differ take turns."""
         index, tag = (None, NO_TOKENS) if call is None else (call.index, call.settings.tag())
-        for route in find_routes(self._comm, layer.source.name, layer.count, index, tag):
+        for dispatcher in make_dispatchers(self._comm, layer.source.name, layer.count, index, tag):
             self._grads.free_expert_gradients()
-            settings = CallSettings.from_tag(route.tag)
-            if call is not None and route.tag == tag:
-                yield route, route.dispatch(call.tokens, call.index.shape[1]), settings
+            settings = CallSettings.from_tag(dispatcher.tag)
+            if call is not None and dispatcher.tag == tag:
+                yield dispatcher, dispatcher.dispatch(call.tokens, call.index.shape[1]), settings
             else:
-                yield route, route.dispatch(self._no_rows(layer, settings)), settings
+                yield dispatcher, dispatcher.dispatch(self._no_rows(layer, settings)), settings
 
     def _no_rows(self, layer: LocalExperts, settings: CallSettings) -> torch.Tensor:
         return torch.empty(0, layer.source.width, dtype=settings.dtype, device=self._comm.device)
@@ -265,17 +272,17 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, experts: ExpertParallel, call: _Call, tokens: torch.Tensor, *params: torch.Tensor) -> Any:
-        rows, ticket = experts.forward_with_ticket(call)
+        rows, handle = experts.forward_with_handle(call)
         ctx.experts, ctx.layer_index, ctx.settings = experts, call.op[1], call.settings
         ctx.versions = experts.weight_versions(ctx.layer_index)
-        ctx.save_for_backward(tokens, call.index, ticket)
+        ctx.save_for_backward(tokens, call.index, handle)
         return rows
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        tokens, index, ticket = ctx.saved_tensors
+        tokens, index, handle = ctx.saved_tensors
         call = _Call((EXPERTS_BACKWARD, ctx.layer_index), tokens, index, ctx.settings, grad=grad)
-        return None, None, *ctx.experts.backward(call, ticket, ctx.versions)
+        return None, None, *ctx.experts.backward(call, handle, ctx.versions)
 
 
 def _trained(layer: LocalExperts, call: _Call) -> list[ParamState]:

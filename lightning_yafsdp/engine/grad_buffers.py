@@ -88,7 +88,7 @@ class GradBuffers:
         self._buffer_of = {u: _Buffer(self._shared) if u.plan.borrows else by_side[u.plan.buffer] for u in units}
         self._in_shared = list(dict.fromkeys(self._buffer_of[unit] for unit in units[1:]))
         # See Note [Embeddings and heads].
-        self._lent_bytes = 0
+        self._borrowed_bytes = 0
         self._evict_weights: Callable[[bool], bool] = lambda _: False
         self._staging, self._replica_staging = _Scratch(comm), _Scratch(comm)
         # The sums of gradients, until they are rounded to 16 bits or offloaded. Another stream may still use one.
@@ -150,33 +150,12 @@ class GradBuffers:
         `all_reduce` is False if more backward passes will be accumulated before the replicas need to agree.
         """
         full, buffer = self._complete_gradient(flat)
-        accumulate = self._shard_of(flat).begin_reduction()
+        accumulate = self._grad_shard(flat).begin_reduction()
         staging = self._staging_for(flat, accumulate=accumulate)
         collective = partial(self._comm.collectives.reduce_scatter, full=full, staging=staging, accumulate=accumulate)
         job = self._submit_sum(flat, collective, accumulate=accumulate, all_reduce=all_reduce)
         if buffer is not None:
             buffer.last_reduce_scatter = job
-
-    def add_expert_gradient(self, param: ParamState, grad: torch.Tensor | None, *, all_reduce: bool) -> None:
-        """In place of a reduce-scatter, take the gradient of this rank's experts from all tokens of the shard group.
-        All ranks must call this."""
-        accumulate, size = self._shard_of(param.flat).begin_reduction(), self._comm.mesh.shard_size
-
-        def store(total: torch.Tensor) -> None:
-            if grad is not None:
-                store_mean(total.view(grad.shape), grad, size, accumulate=accumulate)
-            elif not accumulate:
-                total.zero_()
-
-        self.used_mask |= (grad is not None) << param.index
-        self._expert_grads.append(grad)
-        self._submit_sum(param.flat, store, accumulate=accumulate, all_reduce=all_reduce)
-
-    def free_expert_gradients(self) -> None:
-        """The current compute stream must have waited for a job that was submitted after those that read them."""
-        if self._expert_grads:
-            self._comm.streams.join_compute_streams()  # Their memory goes back to the stream that computed them.
-            self._expert_grads.clear()
 
     def _submit_sum(
         self, flat: FlatParam, write: Callable[[torch.Tensor], None], *, accumulate: bool, all_reduce: bool
@@ -188,7 +167,7 @@ class GradBuffers:
         total, scratch = shard.memory, None
         keeps_sum = shard.is_16_bit and (not all_reduce or (accumulate and not shard.was_stepped))
         if keeps_sum and not flat.is_offloaded:
-            total = shard.lasting_sum(load=accumulate)
+            total = shard.persistent_sum(load=accumulate)
         elif shard.is_16_bit or flat.is_offloaded:
             scratch = self._sum_for(flat)
             total = scratch.take(flat.plan.chunk, flat.plan.sum_dtype)
@@ -236,7 +215,7 @@ class GradBuffers:
             if flat.is_offloaded:
                 self._all_reduce_offloaded(flat)
             else:
-                self._all_reduce(flat, shard.lasting_sum(load=True) if shard.is_16_bit else shard.memory)
+                self._all_reduce(flat, shard.persistent_sum(load=True) if shard.is_16_bit else shard.memory)
 
     def is_written(self, flat: FlatParam) -> bool:
         return flat in self._buffer_of[flat.unit].written
@@ -265,7 +244,7 @@ class GradBuffers:
         with_grad = (param for param in params if param.sharded.grad is not None)
         return hash(tuple((p.index, self.shards[p.flat].passes(p) if p.flat in self.shards else 0) for p in with_grad))
 
-    def _shard_of(self, flat: FlatParam) -> "GradShard":
+    def _grad_shard(self, flat: FlatParam) -> "GradShard":
         if flat not in self.shards:
             self.shards[flat] = GradShard(flat, self._comm, self._state)
         return self.shards[flat]
@@ -293,25 +272,10 @@ class GradBuffers:
         work = shard.make_work(collective, total, load=False)
         shard.last_job = streams.submit("all-reduce", flat.unit.name, work, reason=Wait.GRADIENT_WRITTEN)
 
-    def _all_reduce_offloaded(self, flat: FlatParam) -> None:
-        """This is rare: the last pass of an accumulation has not used the flat parameter on any rank."""
-        shard = self.shards[flat]
-        self._comm.join(Wait.REDUCED)
-        shard.make_load(total := self._sum_for(flat).take(flat.plan.chunk, flat.plan.sum_dtype))()
-        self._all_reduce(flat, total)
-        self._copy_out(flat, total, keeps_sum=False)
-        self._comm.join(Wait.REDUCED)
-
-    def _copy_out(self, flat: FlatParam, total: torch.Tensor, *, keeps_sum: bool) -> None:
-        shard, streams = self.shards[flat], self._comm.streams
-        streams.wait_before("copy-out", shard.last_job, Wait.SUMMED)
-        work = shard.make_copy_out(total, keeps_sum=keeps_sum)
-        shard.last_job = streams.submit("copy-out", flat.unit.name, work, reason=Wait.GRADIENT_WRITTEN)
-
     def _prepare_for_write(self, buffer: _Buffer, flat: FlatParam) -> None:
         """Let the current compute stream write to the flat parameter's part of the buffer."""
-        if buffer.start < self._lent_bytes:
-            self._lent_bytes = 0
+        if buffer.start < self._borrowed_bytes:
+            self._borrowed_bytes = 0
             if self._evict_weights(False):
                 self.lay_out(move=True)
         for other in buffer.overlapping:
@@ -345,20 +309,60 @@ class GradBuffers:
                 buffer.views[param] = param.view_in(self._full_flat(buffer, param.flat))
         return buffer.views[param]
 
+    # For `expert_parallel` alone. See Note [Expert parallelism].
+
+    def add_expert_gradient(self, param: ParamState, grad: torch.Tensor | None, *, all_reduce: bool) -> None:
+        """In place of a reduce-scatter, take the gradient of this rank's experts from all tokens of the shard group.
+        All ranks must call this."""
+        accumulate, size = self._grad_shard(param.flat).begin_reduction(), self._comm.mesh.shard_size
+
+        def store(total: torch.Tensor) -> None:
+            if grad is not None:
+                store_mean(total.view(grad.shape), grad, size, accumulate=accumulate)
+            elif not accumulate:
+                total.zero_()
+
+        self.used_mask |= (grad is not None) << param.index
+        self._expert_grads.append(grad)
+        self._submit_sum(param.flat, store, accumulate=accumulate, all_reduce=all_reduce)
+
+    def free_expert_gradients(self) -> None:
+        """The current compute stream must have waited for a job that was submitted after those that read them."""
+        if self._expert_grads:
+            self._comm.streams.join_compute_streams()  # Their memory goes back to the stream that computed them.
+            self._expert_grads.clear()
+
+    # For `cpu_offload` alone. See Note [Offload].
+
+    def _all_reduce_offloaded(self, flat: FlatParam) -> None:
+        """This is rare: the last pass of an accumulation has not used the flat parameter on any rank."""
+        shard = self.shards[flat]
+        self._comm.join(Wait.REDUCED)
+        shard.make_load(total := self._sum_for(flat).take(flat.plan.chunk, flat.plan.sum_dtype))()
+        self._all_reduce(flat, total)
+        self._copy_out(flat, total, keeps_sum=False)
+        self._comm.join(Wait.REDUCED)
+
+    def _copy_out(self, flat: FlatParam, total: torch.Tensor, *, keeps_sum: bool) -> None:
+        shard, streams = self.shards[flat], self._comm.streams
+        streams.wait_before("copy-out", shard.last_job, Wait.SUMMED)
+        work = shard.make_copy_out(total, keeps_sum=keeps_sum)
+        shard.last_job = streams.submit("copy-out", flat.unit.name, work, reason=Wait.GRADIENT_WRITTEN)
+
     # Weights that borrow this memory. See Note [Embeddings and heads].
 
-    def may_lend(self, unit: Unit, size: int) -> bool:
+    def has_room_for_weights(self, unit: Unit, size: int) -> bool:
         """False if gradients occupy the memory, or are about to because backward has reached other units."""
         is_occupied = any(buffer.written and buffer.start < size for buffer in self._in_shared)
         return not is_occupied and all(flat.unit is unit for flat in self._reduced_in_pass)
 
-    def lend(self, size: int, evict: Callable[[bool], bool]) -> torch.Tensor:
+    def reserve_for_weights(self, size: int, evict: Callable[[bool], bool]) -> torch.Tensor:
         """Return the allocation, whose first bytes the caller may all-gather into.
 
         `evict` must reshard that unit, and return whether anything still views it. It is told whether to let go of the
         allocation as well.
         """
-        self._lent_bytes, self._evict_weights = size, evict
+        self._borrowed_bytes, self._evict_weights = size, evict
         return self._shared
 
     # Allocation
@@ -375,7 +379,7 @@ class GradBuffers:
         With `move`, the shared allocation is left to the weights that still view it, and replaced.
         """
         self._comm.join(Wait.MEMORY_IDLE)
-        self._lent_bytes = 0
+        self._borrowed_bytes = 0
         move |= self._evict_weights(True)
         root = self._buffer_of[self._state.root]
         buffers = [root, *self._in_shared]
@@ -496,7 +500,7 @@ class GradShard:
         for part in parts:
             if accumulate and not part.valid:
                 self._wait()
-                shard = self._shard_of(part)
+                shard = self._local_shard(part)
                 shard.store(shard.load().zero_())
             part.passes, part.valid = (part.passes + 1 if part.valid else 1), True
         return accumulate
@@ -549,7 +553,7 @@ class GradShard:
             part.valid = part.assigned
         return used
 
-    def lasting_sum(self, *, load: bool) -> torch.Tensor:
+    def persistent_sum(self, *, load: bool) -> torch.Tensor:
         """Return `fp32_sum`. With `load`, for a job that adds to it, it first takes over what `.grad` holds now."""
         if self.fp32_sum is None:
             self.fp32_sum = self._comm.allocate(self.memory.numel(), torch.float32)
@@ -577,16 +581,16 @@ class GradShard:
                 self._claims.add_gradient(part.param.name, grad)
             if not isinstance(grad, ShardedTensor) and base_of(grad).numel() > grad.numel():
                 self._differences.warn_once(GRADIENT_IS_A_VIEW, part.param.name)
-            shard = self._shard_of(part)
+            shard = self._local_shard(part)
             shard.store(shard.load().add_(local) if part.valid else shard.load().copy_(local))
             self._assign(part)
 
     def _assign(self, part: _ParamGrad) -> None:
         sharded = part.param.sharded
-        sharded.grad = grad = ShardedTensor(self._shard_of(part), sharded.shape)
+        sharded.grad = grad = ShardedTensor(self._local_shard(part), sharded.shape)
         part.handed_out, part.valid, part.assigned = weakref.ref(grad.local_shard), True, True
 
-    def _shard_of(self, part: _ParamGrad) -> LocalShard:
+    def _local_shard(self, part: _ParamGrad) -> LocalShard:
         return part.param.sharded.local_shard.like(part.local, self._comm.device if self._flat.is_offloaded else None)
 
     def _wait(self) -> None:

@@ -266,7 +266,7 @@ class MemoryBudget:
     def _apply(self, choice: MemoryPlan) -> None:
         self._keep_gathered(choice.kept, self.choice.kept)
         if choice.recomputed != self.choice.recomputed:
-            self._scheduler.note_other_recomputation()
+            self._scheduler.forget_backward_order()
         if self._offload is not None and choice.level is not None:
             self._offload.move_to(choice.level, self._state, self._grads)
         self.choice = choice

@@ -212,7 +212,7 @@ class OptimizerHooks:
 
     def clean_up_step(self) -> None:
         """Call this after a step in any case. If the step has raised, its post-hook has not run."""
-        self._state.progress.is_torn |= self._caller_before is not None
+        self._state.progress.is_inconsistent |= self._caller_before is not None
         if self._owners is not None:
             self._owners.abandon_update()
         self._agreed_for = self._owners = None

@@ -1,8 +1,8 @@
 """Decides when units are all-gathered and reduce-scattered. See Note [Schedules] and Note [Negotiation].
 
 A steady training step takes four negotiations: at its start, at the start and at the end of backward, and before the
-optimizer's update. The first also settles the forward pass's schedule, and the last the next step's first all-gathers.
-`expert_parallel` adds one in the backward pass of each layer of experts.
+optimizer's update. The first also agrees on the forward pass's schedule, and the last on the next step's first
+all-gathers. `expert_parallel` adds one in the backward pass of each layer of experts.
 """
 
 from collections import Counter
@@ -65,10 +65,10 @@ class Scheduler:
         self.negotiations = 0
         self.has_served_one_rank = False  # Some remote operation was not requested by all ranks.
         self.own_os_signals = self.agreed_os_signals = 0
-        # Entries to send along at the start of the next training step, and those of all ranks from the last start.
-        self.own_notes: dict[Any, Any] = {}
-        self.agreed_notes: dict[Any, Any] = {}
-        self.run_exchange: Callable[[Op, bool], None] | None = None  # It is also told whether replicas all-reduce.
+        # For the monitor: what to send along at the next training step's start, and what all ranks sent at the last.
+        self.own_timings: dict[Any, Any] = {}
+        self.all_timings: dict[Any, Any] = {}
+        self._run_exchange: Callable[[Op, bool], None] | None = None
         self._order = ExecutionOrder()
         # The agreed schedule, of which the ops before the cursor have been issued.
         self._schedule: Schedule = []
@@ -78,7 +78,7 @@ class Scheduler:
         self._first_op: Op | None = None  # of the last training step
         self._awaits_first_op = False
         # The last step came to the same first op as the one before it, and needed no negotiation on the way there.
-        self._starts_alike = False
+        self._first_op_is_stable = False
         self._negotiations_at_start = 0
         self._is_in_lockstep = False
         self._started_by_peer: Counter[UserCall] = Counter()  # sends and receives whose other side has not waited
@@ -99,22 +99,6 @@ class Scheduler:
     def reduce_scatter(self, flat: FlatParam) -> None:
         """Start the reduce-scatter of a flat parameter whose gradients this rank has written."""
         self._run_op_of_pass((REDUCE_SCATTER, flat.index), Phase.BACKWARD, lambda: not self._grads.is_written(flat))
-
-    def exchange(self, op: Op, phase: Phase, is_done: Callable[[], bool]) -> None:
-        """Have all ranks run an exchange for this rank's call of some experts. See Note [Expert parallelism]."""
-        self._run_op_of_pass(op, phase, is_done)
-
-    def maxima_at_op(self, name: str, numbers: tuple[int, ...]) -> tuple[int, ...]:
-        """All-reduce some numbers between the hosts, within an op of the schedule. All ranks run those in one order."""
-        request = Request(RequestKind.RENDEZVOUS, 0, f"in the backward pass of {name}", self._comm.rank)
-        self.negotiations += 1
-        return self._comm.negotiate(NegotiationState(request, request, maxima=numbers)).maxima
-
-    def note_other_recomputation(self) -> None:
-        """A recomputed layer exchanges its tokens again, so the recorded backward passes may no longer fit."""
-        if self._state.expert_units:
-            self.end_pass()
-            self._order.forget(Phase.BACKWARD)
 
     def agree_on_backward_end(self, local_loss: Fingerprint | None) -> list[ParamState]:
         """Once all ranks have ended their backward pass, run `GradBuffers.finalize_backward` and return its result.
@@ -199,10 +183,12 @@ class Scheduler:
         schedule to pass to `begin_training_step`."""
         self.end_pass()
         root = (UNSHARD, self._state.root.index), self._weights.status_of(self._state.root.index).missing
-        forward = self._order.recorded(Phase.FORWARD, self._first_op) if self._starts_alike and self._first_op else []
+        forward = (
+            self._order.recorded(Phase.FORWARD, self._first_op) if self._first_op_is_stable and self._first_op else []
+        )
         schedule = [root, *make_schedule(forward, self._weights.status_of)]
-        agreed = self.barrier(label, schedule, maxima=lambda: (not forward, *flags), shared=self.own_notes)
-        self.own_notes, self.agreed_notes = {}, agreed.shared or {}
+        agreed = self.barrier(label, schedule, maxima=lambda: (not forward, *flags), shared=self.own_timings)
+        self.own_timings, self.all_timings = {}, agreed.shared or {}
         # A rank that negotiates before its first layer would first have to issue the whole schedule, for nothing.
         return agreed.maxima[1:], agreed.winner.payload[: 1 if agreed.maxima[0] else None]
 
@@ -210,7 +196,7 @@ class Scheduler:
         """Start the root unit's all-gather, which is the schedule's first entry. All ranks must call this."""
         self._adopt(schedule)
         self._issue_until(min(1, len(schedule)))
-        self._awaits_first_op, self._starts_alike, self._negotiations_at_start = True, False, self.negotiations
+        self._awaits_first_op, self._first_op_is_stable, self._negotiations_at_start = True, False, self.negotiations
 
     def first_all_gathers(self, stale: Collection[FlatParam] = ()) -> tuple[int, ...]:
         """The flat parameters that the root unit and a step's first units lack, once those in `stale` have changed."""
@@ -236,6 +222,28 @@ class Scheduler:
         self._finish_schedule()
         self._order.end_pass()
 
+    # For `expert_parallel` alone. See Note [Expert parallelism].
+
+    def register_exchanges(self, run: Callable[[Op, bool], None]) -> None:
+        """`run` is called when the schedule comes to an exchange, and is told whether replicas all-reduce."""
+        self._run_exchange = run
+
+    def exchange(self, op: Op, phase: Phase, is_done: Callable[[], bool]) -> None:
+        """Have all ranks run an exchange for this rank's call of some experts."""
+        self._run_op_of_pass(op, phase, is_done)
+
+    def all_reduce_on_hosts(self, label: str, numbers: tuple[int, ...]) -> tuple[int, ...]:
+        """Return the maxima over all ranks. Call this only within an exchange, which all ranks run in one order."""
+        request = Request(RequestKind.RENDEZVOUS, 0, label, self._comm.rank)
+        self.negotiations += 1
+        return self._comm.negotiate(NegotiationState(request, request, maxima=numbers)).maxima
+
+    def forget_backward_order(self) -> None:
+        """Call this when other layers are recomputed, because a recomputation adds an exchange to the backward pass."""
+        if self._state.expert_units:
+            self.end_pass()
+            self._order.forget(Phase.BACKWARD)
+
     # Replaying the agreed schedule
 
     @hidden_from_selective_checkpointing
@@ -253,7 +261,7 @@ class Scheduler:
         self._replan(op, phase, is_done, mispredicted=mispredicted)
 
     def _note_first_op(self, op: Op) -> None:
-        self._starts_alike = self._first_op in (None, op) and self.negotiations == self._negotiations_at_start
+        self._first_op_is_stable = self._first_op in (None, op) and self.negotiations == self._negotiations_at_start
         self._first_op, self._awaits_first_op = op, False
 
     def _issue_through(self, op: Op) -> bool:
@@ -281,8 +289,8 @@ class Scheduler:
                     self._grads.reduce_scatter(flats[index], all_reduce=self._schedule_all_reduces)
             if kind == RENDEZVOUS:  # This rank has skipped the call, and the others must learn that.
                 self._scheduled_rendezvous(None)
-            elif kind in EXCHANGES and self.run_exchange is not None:
-                self.run_exchange((kind, index), self._schedule_all_reduces)
+            elif kind in EXCHANGES and self._run_exchange is not None:
+                self._run_exchange((kind, index), self._schedule_all_reduces)
 
     def _scheduled_rendezvous(self, call: UserCall | None) -> list[UserCall]:
         """Every rank negotiates at this point of the schedule, and tells which call it is at, if any."""
@@ -393,8 +401,8 @@ class Scheduler:
                 return agreed.ready_calls() or self._release_point_to_point(agreed)
             case RequestKind.BARRIER if not agreed.unanimous:
                 raise _disagreement(agreed)
-            case RequestKind.BARRIER if agreed.claims and (error := self._state.claims.settle(agreed.claims)):
-                self._state.progress.is_torn |= self._state.claims.are_in_shards
+            case RequestKind.BARRIER if agreed.claims and (error := self._state.claims.verify(agreed.claims)):
+                self._state.progress.is_inconsistent |= self._state.claims.are_in_shards
                 self._state.claims.forget()
                 raise error
             case RequestKind.BACKWARD_FAILED if not agreed.unanimous:

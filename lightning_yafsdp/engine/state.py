@@ -102,7 +102,7 @@ class Progress:
 
     optimizer_steps: int = 0
     writes: int = 0  # to weights and optimizer state between steps, by the user's own code
-    is_torn: bool = False  # The shards do not fit together, as after an exception in the middle of an update.
+    is_inconsistent: bool = False  # The shards do not fit together, as after an exception in the middle of an update.
 
 
 class ShardedModelState:

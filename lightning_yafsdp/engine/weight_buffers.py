@@ -146,7 +146,7 @@ class WeightBuffers:
 
     def _claim_buffer(self, unit: Unit) -> _Buffer:
         size = sum(map(_bytes, unit.flats))
-        if self._buffer_of[unit] is self._shared[_BORROWED] and not self._grads.may_lend(unit, size):
+        if self._buffer_of[unit] is self._shared[_BORROWED] and not self._grads.has_room_for_weights(unit, size):
             unit.borrows = False
             self._assign_buffers()
         buffer = self._buffer_of[unit]
@@ -154,7 +154,7 @@ class WeightBuffers:
             self._wait_for_borrower()  # Gradients that lie beyond the new borrower will not wait.
         self._evict(buffer)
         if buffer is self._shared[_BORROWED]:
-            buffer.memory = self._grads.lend(size, self._evict_borrower)
+            buffer.memory = self._grads.reserve_for_weights(size, self._evict_borrower)
         buffer.owner = unit
         return buffer
 
@@ -168,13 +168,13 @@ class WeightBuffers:
             self._reallocate(buffer, buffer.memory.numel())
         self._reshard(buffer)
 
-    def _evict_borrower(self, let_go: bool) -> bool:
+    def _evict_borrower(self, drop_memory: bool) -> bool:
         """Gradients need their memory back. Return whether the model still views the weights in it."""
         buffer = self._shared[_BORROWED]
         is_viewed = buffer.owner is not None and self._param_in_use(buffer, buffer.owner) is not None
         self._wait_for_borrower()
-        if let_go or is_viewed:
-            self._let_go(buffer)
+        if drop_memory or is_viewed:
+            self._drop_memory(buffer)
         self._reshard(buffer)
         return is_viewed
 
@@ -309,10 +309,10 @@ class WeightBuffers:
             return
         self._comm.join(Wait.MEMORY_IDLE)
         self._reshard(buffer)
-        self._let_go(buffer)  # Free the old memory before the new is allocated.
+        self._drop_memory(buffer)  # Free the old memory before the new is allocated.
         buffer.memory = self._comm.allocate(size, torch.uint8)
 
-    def _let_go(self, buffer: _Buffer) -> None:
+    def _drop_memory(self, buffer: _Buffer) -> None:
         self._casts_may_view &= not _has_cast_in_use(buffer)
         buffer.memory, buffer.full_flats, buffer.views, buffer.casts = self._empty_buffer().memory, {}, {}, {}
 

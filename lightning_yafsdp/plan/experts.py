@@ -27,7 +27,7 @@ def find_experts(root: nn.Module) -> dict[str, nn.Module]:
     return {name: module for name, module in modules if _stacks_experts(module) or is_named_so(f".{name}", module)}
 
 
-def obstacles_in(root: nn.Module, shard_size: int, quantized: Collection[torch.Tensor]) -> dict[str, str | None]:
+def unsupported_reasons(root: nn.Module, shard_size: int, quantized: Collection[torch.Tensor]) -> dict[str, str | None]:
     """For each module of `find_experts`, the reason why its experts must be all-gathered, if its structure has one."""
     holders = Counter(param for module in root.modules() for param in module.parameters(recurse=False))
     ignored = ignored_by_ddp(root)
@@ -36,7 +36,7 @@ def obstacles_in(root: nn.Module, shard_size: int, quantized: Collection[torch.T
         for name, param in root.named_parameters()
         if holders[param] > 1 or name in ignored or param in quantized or param.dtype not in CAST_DTYPES
     }
-    return {name: _obstacle(name, module, shard_size, unusual) for name, module in find_experts(root).items()}
+    return {name: _unsupported_reason(name, module, shard_size, unusual) for name, module in find_experts(root).items()}
 
 
 def count_experts(module: nn.Module) -> int:
@@ -49,7 +49,7 @@ def _stacks_experts(module: nn.Module) -> bool:
     return any(p.ndim == 3 and p.numel() and len(p) == count for p in module.parameters(recurse=False))
 
 
-def _obstacle(name: str, module: nn.Module, shard_size: int, unusual: set[nn.Parameter]) -> str | None:
+def _unsupported_reason(name: str, module: nn.Module, shard_size: int, unusual: set[nn.Parameter]) -> str | None:
     count, own = count_experts(module), list(module.parameters(recurse=False))
     is_stacked = all(param.shape[:1] == (count,) and param.numel() for param in own)
     if not (own and is_stacked and len(own) == len(list(module.parameters())) and _takes_three_arguments(module)):

@@ -77,13 +77,13 @@ class CommunicationMonitor(Callback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         engine = runtime_of(cast(YaFSDPStrategy, trainer.strategy)).engine
         assert engine is not None
-        if trainer.is_global_zero and engine.scheduler.agreed_notes:
-            self._name_slow_ranks(engine.scheduler.agreed_notes)
+        if trainer.is_global_zero and engine.scheduler.all_timings:
+            self._name_slow_ranks(engine.scheduler.all_timings)
         if self._recording is not None:
             recording, self._recording = self._recording, None
             busy = self._report(trainer, pl_module, *recording.stop_recording())
             if self._batches > _WARM_UP:  # This needs no collective, so the callback may be on some ranks only.
-                engine.scheduler.own_notes[trainer.global_rank] = busy + self._between_batches, socket.gethostname()
+                engine.scheduler.own_timings[trainer.global_rank] = busy + self._between_batches, socket.gethostname()
         self._ended_at = time.perf_counter()
 
     def _name_slow_ranks(self, busy: dict[int, tuple[float, str]]) -> None:

@@ -89,7 +89,7 @@ REASONS = {
     HasACapacity: "is not the weighted sum",
     DropsOut: "draws random numbers",
     DropsOutRarely: "draws random numbers",
-    KnowsItsTopK: "a trial call raised RuntimeError",
+    KnowsItsTopK: "a test call raised RuntimeError",
     HasABuffer: "an entry for each expert",
     HasASharedWeight: "it lacks the interface",
     OneByOne: "it lacks the interface",
