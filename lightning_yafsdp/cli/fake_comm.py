@@ -63,13 +63,9 @@ class _FakeCollectives(NativeCollectives):
         self._note("all-gather", full := local.new_empty(span.numel), self._shard_ranks)
         return full
 
-    def all_to_all(
-        self, received: dict[int, torch.Tensor], sent: dict[int, torch.Tensor], device: torch.device
-    ) -> None:
-        size = sum(tensor.nbytes for tensor in sent.values())
-        self._streams.note_tokens(size)
-        with_own_part = size * self._size // max(1, self._size - 1)
-        self._recorder.trace.append(Collective(self._recorder.stream, "all-to-all", with_own_part, self._shard_ranks))
+    def all_to_all_rows(self, result: torch.Tensor, rows: torch.Tensor, received: list[int], sent: list[int]) -> None:
+        self._streams.note_tokens(sum(sent[1:]) * rows.shape[1] * rows.itemsize)
+        self._note("all-to-all", rows, self._shard_ranks)
 
     def _gather_chunks(self, full: torch.Tensor, own: torch.Tensor) -> None:
         self._note("all-gather", full, self._shard_ranks)

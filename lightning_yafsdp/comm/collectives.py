@@ -88,6 +88,16 @@ class Collectives(ABC):
         for work in pending:
             work.wait()
 
+    def all_to_all_rows(self, result: torch.Tensor, rows: torch.Tensor, received: list[int], sent: list[int]) -> None:
+        """Send each rank, this one included, its count of consecutive rows. All ranks must call this."""
+        outputs, inputs = (
+            {rank: part for rank, part in enumerate(tensor.split_with_sizes(counts)) if counts[rank]}
+            for tensor, counts in ((result, received), (rows, sent))
+        )
+        if self._rank in inputs:
+            outputs.pop(self._rank).copy_(inputs.pop(self._rank))
+        self.all_to_all(outputs, inputs, rows.device)
+
     # These two are for a transport that has connections besides the process groups.
 
     def abort(self) -> None:  # noqa: B027
@@ -157,6 +167,9 @@ class NativeCollectives(Collectives):
             [as_bytes(each.get(rank, nothing)) for rank in range(self._size)] for each in (received, sent)
         )
         dist.all_to_all(outputs, inputs, group=self._group)
+
+    def all_to_all_rows(self, result: torch.Tensor, rows: torch.Tensor, received: list[int], sent: list[int]) -> None:
+        dist.all_to_all_single(result, rows, received, sent, group=self._group)
 
     def _reduce_in_place(self, shard: torch.Tensor, full: torch.Tensor, accumulate: bool) -> None:
         total = self._own_chunk(full)

@@ -88,12 +88,6 @@ def _all_to_all(comm: CommContext, name: str, rows: torch.Tensor, sent: list[int
     """This is a job, so that it follows the communicator's other collectives, but not the all-reduces between replicas.
     The compute stream waits for it at once, so it may use temporaries."""
     result = rows.new_empty(sum(received), rows.shape[1])
-    outputs, inputs = (
-        {rank: part for rank, part in enumerate(tensor.view(-1).split([n * rows.shape[1] for n in sizes])) if len(part)}
-        for tensor, sizes in ((result, received), (rows, sent))
-    )
-    if comm.shard_rank in inputs:
-        outputs.pop(comm.shard_rank).copy_(inputs.pop(comm.shard_rank))
-    work = partial(comm.collectives.all_to_all, outputs, inputs, comm.device)
+    work = partial(comm.collectives.all_to_all_rows, result, rows, received, sent)
     comm.wait(comm.streams.submit("all-to-all", name, work, reason=Wait.ROWS_WRITTEN), Wait.ROWS_RECEIVED)
     return result

@@ -71,6 +71,12 @@ class Backend final : public c10d::Backend {
     TORCH_CHECK(inputs.size() == size_t(size_) && outputs.size() == inputs.size(), "one tensor per rank is needed");
     return collective("all_to_all", 0, inputs, outputs, options.asyncOp);
   }
+  WorkPointer alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_sizes,
+                            std::vector<int64_t>& input_sizes, const c10d::AllToAllOptions& options) override {
+    TORCH_CHECK(output.is_contiguous() && input.is_contiguous(), "Tensors must be contiguous");
+    Tensors outputs = output.split_with_sizes(output_sizes), inputs = input.split_with_sizes(input_sizes);
+    return alltoall(outputs, inputs, options);
+  }
   WorkPointer barrier(const c10d::BarrierOptions& options) override {
     Tensors token{at::zeros({1}, current_stream().device())};
     WorkPointer work = collective("all_reduce", c10d::ReduceOp::SUM, token, token, true);
