@@ -100,6 +100,8 @@ def run_scenario(scenario: str, args: argparse.Namespace) -> tuple[list[Row], li
 def write_results(rows: list[Row], problems: list[str], args: argparse.Namespace) -> str:
     """Write results.json and results.md, and return the text of the latter."""
     title = describe(args)
+    if any(row.scenario == "experts" for row in rows):
+        title += ". In the experts scenario, the model is a Mixtral of that width and depth."
     report = f"{title}\n\n{table(rows)}\n"
     results = {"title": title, "arguments": vars(args), "rows": [asdict(row) for row in rows], "problems": problems}
     (args.output / "results.json").write_text(json.dumps(results, indent=2, default=str))

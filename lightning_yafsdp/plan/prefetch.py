@@ -114,8 +114,10 @@ class ExecutionOrder:
         """
         if len(self.current) == 1 and (self._phase, op) in self._recorded:
             return self.recorded(self._phase, op)
-        self._predicted_length = 2 if mispredicted else max(2, 2 * self._predicted_length)
-        return [op, *islice((later for later in default if later not in self.current), self._predicted_length)]
+        length = 2 if mispredicted else max(2, 2 * self._predicted_length)
+        predicted = list(islice((later for later in default if later not in self.current), length))
+        self._predicted_length = len(predicted)
+        return [op, *predicted]
 
 
 class _RecordedPass:

@@ -118,6 +118,19 @@ class RanksEvaluateForDifferentLengths(Mixture):
                 see(self(torch.ones(1, 2, dtype=torch.int64, device=self.device)))
 
 
+@suite.case(tolerance=1e-3)
+class AsDeepAsARealModel(Mixture):
+    """Its first passes negotiate at every layer, and its small layers share units."""
+
+    def build(self):
+        self.blocks.extend(MixtureBlock() for _ in range(66))
+
+    def trunk(self, x):
+        for block in self.blocks:
+            x = x.lerp(block(x), 0.05)
+        return x
+
+
 @suite.case
 class FrozenExperts(Mixture):
     def build(self):
