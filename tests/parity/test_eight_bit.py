@@ -11,7 +11,7 @@ from lightning_yafsdp import YaFSDPStrategy
 from lightning_yafsdp.checkpoint.lazy import LazyTensor
 from lightning_yafsdp.tensor.subclasses import inner_tensors, is_wrapper
 from mixtures import Experts, mixture_of
-from parity_suite import Lit, Suite, batches, quiet_trainer, see
+from parity_suite import TRUSTING, Lit, Suite, batches, quiet_trainer, see
 from ranks import run_ranks
 
 bitsandbytes = pytest.importorskip("bitsandbytes")
@@ -59,7 +59,7 @@ class Quantizing(Lit):
 def train(name, strategy, epochs, source, target):
     trainer = quiet_trainer(strategy, max_epochs=epochs)
     with torch.compiler.set_stance("force_eager"):  # torchao would compile its step for each shape.
-        trainer.fit(Quantizing(name), batches(2), ckpt_path=source, weights_only=False)
+        trainer.fit(Quantizing(name), batches(2), ckpt_path=source, **TRUSTING)
     trainer.save_checkpoint(target)
 
 

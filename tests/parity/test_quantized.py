@@ -14,7 +14,7 @@ from lightning_yafsdp import YaFSDPStrategy, load_pretrained
 from lightning_yafsdp.tensor import ShardedTensor
 from lightning_yafsdp.tensor.subclasses import inner_tensors, is_wrapper
 from lightning_yafsdp.trainer.strategy import runtime_of
-from parity_suite import MIXED, VOCABULARY, Evaluated, Lit, Suite, batches, quiet_trainer, see
+from parity_suite import MIXED, TRUSTING, VOCABULARY, Evaluated, Lit, Suite, batches, quiet_trainer, see
 from ranks import rank, run_ranks
 
 bitsandbytes = pytest.importorskip("bitsandbytes")
@@ -104,7 +104,7 @@ def plain(state):
 
 def fit(run, module, path=None, **arguments):
     trainer = run.trainer(**arguments)
-    trainer.fit(module, batches(), batches(1), ckpt_path=path, weights_only=False)
+    trainer.fit(module, batches(), batches(1), ckpt_path=path, **TRUSTING)
     see(plain(module.state_dict()))
     return trainer
 

@@ -56,7 +56,7 @@ def reference(folder, dtype=torch.float32):
 def to_fp8(matrix, block):
     """Codes of the matrix's shape, and random scales."""
     grid = [-(-size // side) for size, side in zip(matrix.shape, block, strict=True)]
-    return (matrix * 100).to(torch.float8_e4m3fn), (torch.rand(grid) + 0.5) / 100
+    return (matrix * 100).clamp(-448, 448).to(torch.float8_e4m3fn), (torch.rand(grid) + 0.5) / 100
 
 
 def _quantize_fp8(tensors):

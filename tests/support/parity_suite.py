@@ -6,6 +6,7 @@ hangs ends the launch, and a new one takes the cases after it.
 """
 
 import gc
+import inspect
 import logging
 import pickle
 import re
@@ -32,6 +33,8 @@ from ranks import RankFailure, make_trainer, rank, run_ranks
 
 WIDTH, VOCABULARY = 12, 19
 MIXED = {"precision": "bf16-mixed"}
+# For `Trainer.fit`. Lightning 2.5 has no such argument, and trusts every checkpoint.
+TRUSTING = {"weights_only": False} if "weights_only" in inspect.signature(L.Trainer.fit).parameters else {}
 _TIMEOUT = timedelta(seconds=60)
 _seen = []
 
