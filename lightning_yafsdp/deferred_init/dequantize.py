@@ -64,8 +64,9 @@ def fp8_matrix(key: str, codes: StoredTensor, scales: StoredTensor, config: dict
     """`config` is the content of the config.json beside the files. The scales' shape does not tell the block size."""
     if (block := _fp8_block(config)) is None:
         raise ValueError(
-            f"{key} is quantized to FP8, and no config.json beside the files has a quantization_config with a "
-            "weight_block_size. Fetch the model's config.json too, or load an unquantized copy."
+            f"{key} is quantized to FP8, but the config.json beside the files is missing, is not valid JSON, or has no "
+            "quantization_config with a weight_block_size of two integers. Fetch the model's own config.json, or load "
+            "an unquantized copy."
         )
     height, width = block
     expected = (len(_covering(range(codes.shape[0]), height)), len(_covering(range(codes.shape[1]), width)))

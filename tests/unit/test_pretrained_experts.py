@@ -172,8 +172,8 @@ CODES = torch.ones(4, 4).to(torch.float8_e4m3fn)
 FP8 = {"weight": CODES, "weight_scale_inv": torch.ones(2, 2)}
 BYTES = torch.ones(2, 2, dtype=torch.uint8)
 BAD_QUANTIZED = {
-    "no config": (FP8, None, "no config.json.*weight_block_size"),
-    "empty blocks": (FP8, blocks_of(0, 2), "no config.json.*weight_block_size"),
+    "no config": (FP8, None, "config.json.*is missing.*weight_block_size"),
+    "empty blocks": (FP8, blocks_of(0, 2), "config.json.*is missing.*weight_block_size"),
     "other blocks": (FP8, blocks_of(4, 2), r"needs \(1, 2\) scales, and it has \(2, 2\)"),
     "other scales": ({"weight": CODES, "weight_scale": torch.ones(4, 1)}, blocks_of(2, 2), "quantized values"),
     "exponents": (FP8 | {"weight_scale_inv": BYTES}, blocks_of(2, 2), "quantized values"),
