@@ -217,6 +217,11 @@ is_profiling: Callable[[], bool] = _get("autograd._profiler_enabled")
 PackAndUnpack = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 
 
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """An autograd Function's `apply`, without the Python around it that only `torch.func` needs."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def in_backward() -> bool:
     return graph_task_id() != -1
 
@@ -367,9 +372,12 @@ def inherit_ignored_by_ddp(parent: nn.Module) -> None:
     vars(parent)["_ddp_params_and_buffers_to_ignore"] = names
 
 
+_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
+
+
 def conv_forward_of(module: nn.Module) -> Callable[..., torch.Tensor] | None:
     """The bound method `(input, weight, bias)` that does a convolution module's work."""
-    return module._conv_forward if hasattr(type(module), "_conv_forward") else None  # type: ignore[return-value]
+    return module._conv_forward if isinstance(module, _CONVOLUTIONS) else None
 
 
 def refresh_flat_weights(module: nn.RNNBase) -> None:

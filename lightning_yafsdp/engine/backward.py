@@ -41,13 +41,10 @@ class PostBackwardFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
-        hooks, passed_on = ctx.hooks, []
-        for param, grad in zip(ctx.params, grads, strict=True):
-            if grad is not None and hooks.may_bypass_autograd(param):
-                hooks.accumulate_grad(param, grad)
-                grad = None
-            passed_on.append(grad)
-        return None, None, None, *passed_on
+        return None, None, None, *ctx.hooks.take_gradients(ctx.params, grads)
+
+
+_apply_post_backward = compat.direct_apply(PostBackwardFunction)
 
 
 class BackwardHooks:
@@ -145,6 +142,15 @@ class BackwardHooks:
             if handle is not None:
                 handle.remove()
 
+    def connect(self, unsharded: dict[ParamState, torch.Tensor]) -> None:
+        """Give the tensors one autograd node, which passes their gradients to their parameters."""
+        arguments = self, list(unsharded), list(unsharded.values()), *[param.sharded for param in unsharded]
+        if torch.is_grad_enabled():
+            _apply_post_backward(*arguments)
+        elif not torch.is_inference_mode_enabled():
+            with torch.enable_grad():  # The layer may enable gradients itself.
+                _apply_post_backward(*arguments)
+
     def may_bypass_autograd(self, param: ParamState) -> bool:
         """Whether a gradient may go straight to the buffer. If not, autograd or the user's hooks must see it first."""
         return self.track_backward_pass() is Phase.BACKWARD and not compat.gradient_hooks(param.sharded)
@@ -152,6 +158,18 @@ class BackwardHooks:
     def expect_gradients(self) -> None:
         """Finalize this pass, even if its only gradients are those that other ranks compute for this one."""
         self._must_finalize = True
+
+    def take_gradients(self, params: list[ParamState], grads: Sequence[Any]) -> Sequence[torch.Tensor | None]:
+        """Move those gradients to the buffer that may bypass autograd. Return the others, with None for those."""
+        if self.track_backward_pass() is not Phase.BACKWARD:
+            return grads
+        passed_on: list[torch.Tensor | None] = [None] * len(grads)
+        for position, (param, grad) in enumerate(zip(params, grads, strict=True)):
+            if grad is None or compat.gradient_hooks(param.sharded):
+                passed_on[position] = grad
+            else:
+                self.accumulate_grad(param, grad)
+        return passed_on
 
     def accumulate_grad(self, param: ParamState, grad: torch.Tensor) -> None:
         """Copy or add this rank's full gradient to the buffer."""

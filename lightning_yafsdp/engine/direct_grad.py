@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd import forward_ad
+from torch.autograd.function import FunctionCtx
 
 from lightning_yafsdp import _torch_compat as compat
 from lightning_yafsdp.engine.backward import BackwardHooks, PostBackwardFunction
@@ -40,25 +41,33 @@ def forward_for(module: nn.Module, param: ParamState, backward: BackwardHooks) -
 
 
 def _linear(module: nn.Linear, param: ParamState, backward: BackwardHooks, input: torch.Tensor) -> torch.Tensor:
-    weight, bias = module.weight, module.bias
-    result = linear(input, weight, bias, param, backward) if _is_bound(weight, param) else None
+    weight, bias, result = module.weight, module.bias, None
+    if _is_bound(weight, param) and applies_to_linear(param, input):
+        if not torch.is_autocast_enabled(device := input.device.type):
+            result = _run_linear(input, weight, bias, param, backward)
+        elif torch.get_autocast_dtype(device) == weight.dtype:
+            result = autocast_linear(input, weight, bias, param, backward)
     return F.linear(input, weight, bias) if result is None else result
 
 
-def linear(x: torch.Tensor, weight: torch.Tensor, bias: Any, param: ParamState, backward: BackwardHooks) -> Any:
-    """`F.linear`, where `weight` is the parameter's view of the buffer. Return None if this way does not apply."""
-    if not (F.linear is compat.stock_linear and _applies(param, x)):
+def applies_to_linear(param: ParamState, x: torch.Tensor) -> bool:
+    return F.linear is compat.stock_linear and _applies(param, x)
+
+
+def autocast_linear(x: torch.Tensor, weight: torch.Tensor, bias: Any, param: ParamState, hooks: BackwardHooks) -> Any:
+    """`F.linear` under autocast to the dtype of `weight`, which views the buffer. Return None if that cannot cast."""
+    dtypes = weight.dtype, torch.float32
+    if x.dtype not in dtypes or (bias is not None and bias.dtype not in dtypes):
         return None
-    if torch.is_autocast_enabled(device := x.device.type):
-        dtype = torch.get_autocast_dtype(device)
-        if weight.dtype != dtype or any(t is not None and t.dtype not in (dtype, torch.float32) for t in (x, bias)):
-            return None
-        # Autograd must see these casts, which autocast would make inside the Function.
-        x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
-    call = weight, param, backward
+    # Autograd must see these casts, which autocast would make inside the Function.
+    return _run_linear(x.to(dtypes[0]), weight, None if bias is None else bias.to(dtypes[0]), param, hooks)
+
+
+def _run_linear(x: torch.Tensor, weight: torch.Tensor, bias: Any, param: ParamState, hooks: BackwardHooks) -> Any:
+    call = weight, param, hooks
     if param.flat.unit.borrows:
-        return _WeightGradientFirst.apply(_DirectLinear.apply(x, None, bias, call), x, param.sharded, call)
-    return _DirectLinear.apply(x, param.sharded, bias, call)
+        return _WeightGradientFirst.apply(_apply_direct_linear(x, None, bias, call), x, param.sharded, call)
+    return _apply_direct_linear(x, param.sharded, bias, call)
 
 
 def _embedding(module: nn.Embedding, param: ParamState, backward: BackwardHooks, input: torch.Tensor) -> torch.Tensor:
@@ -122,7 +131,8 @@ class _DirectLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, sharded: Any, bias: Any, call: _Call) -> Any:
         weight, ctx.param, ctx.hooks = call
-        ctx.save_for_backward(None if sharded is None else x, weight if x.requires_grad else None)
+        # This class has the stock method. The patched one keeps the tensors' attributes, which are not needed here.
+        FunctionCtx.save_for_backward(ctx, None if sharded is None else x, weight if x.requires_grad else None)  # type: ignore[arg-type]
         # With a bias, linear returns a view, which autograd would not let the caller change in place.
         return F.linear(x, weight, bias).detach()
 
@@ -136,6 +146,9 @@ class _DirectLinear(torch.autograd.Function):
         grad_bias = rows.sum(0) if ctx.needs_input_grad[2] else None
         del weight  # An all-gather that starts below must find its buffer free.
         return grad_x, None if x is None else _weight_gradient(ctx, rows, x), grad_bias, None
+
+
+_apply_direct_linear = compat.direct_apply(_DirectLinear)
 
 
 class _WeightGradientFirst(torch.autograd.Function):

@@ -32,9 +32,10 @@ from lightning_yafsdp.comm.routing import NO_TOKENS, TokenDispatcher, make_dispa
 from lightning_yafsdp.engine.activation_checkpoint import Observer
 from lightning_yafsdp.engine.backward import BackwardHooks, PostBackwardFunction
 from lightning_yafsdp.engine.expert_modules import ExpertModule, weighted_sum
-from lightning_yafsdp.engine.forward import ForwardOverride, modified_error
+from lightning_yafsdp.engine.forward import modified_error
 from lightning_yafsdp.engine.grad_buffers import GradBuffers
 from lightning_yafsdp.engine.local_experts import CallSettings, LocalExperts, LocalGraph
+from lightning_yafsdp.engine.overrides import ForwardOverride
 from lightning_yafsdp.engine.remote_ops import Address, GatherTensor
 from lightning_yafsdp.engine.scheduler import Scheduler
 from lightning_yafsdp.engine.slow_path_warnings import EXPERTS_GATHERED, SlowPathWarnings
@@ -79,7 +80,9 @@ class ExpertParallel:
             LocalExperts(each, [state.by_tensor[param] for param in each.module.parameters()], comm.device)
             for each in modules
         ]
-        self._overrides = [ForwardOverride(each.module, partial(self._on_call, n)) for n, each in enumerate(modules)]
+        self._overrides = [ForwardOverride(each.module) for each in modules]
+        for index, override in enumerate(self._overrides):
+            override.install(partial(self._on_call, index))
         self._waiting: _Call | None = None
         self._exchanges = 0  # All ranks run every exchange, so this count is the same on all.
         self._cache: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[int, _Graphs]] = weakref.WeakKeyDictionary()

@@ -9,35 +9,32 @@ takes over the module's whole call, in the same way as `Module.compile` does.
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from lightning_yafsdp import _torch_compat as compat
 from lightning_yafsdp._torch_compat import storage_id, version
 from lightning_yafsdp.comm.context import CommContext
 from lightning_yafsdp.comm.errors import SEE_COMPATIBILITY
-from lightning_yafsdp.engine import direct_grad, validation
+from lightning_yafsdp.engine import validation
 from lightning_yafsdp.engine.activation_checkpoint import Observer, RecomputePolicy, call_with_recompute
-from lightning_yafsdp.engine.backward import BackwardHooks, PostBackwardFunction
+from lightning_yafsdp.engine.backward import BackwardHooks
 from lightning_yafsdp.engine.differences import CHANGED_BEFORE_BACKWARD, Differences
 from lightning_yafsdp.engine.generation import NoGradPasses
 from lightning_yafsdp.engine.mixed_precision import LowPrecisionGathers, cast_inputs
+from lightning_yafsdp.engine.overrides import WeightOverride
 from lightning_yafsdp.engine.quantized import QuantizedWeights
 from lightning_yafsdp.engine.scheduler import Phase, Scheduler
 from lightning_yafsdp.engine.state import ParamState, ShardedModelState
 from lightning_yafsdp.engine.unsharded_param import UnshardedParam
 from lightning_yafsdp.engine.weight_buffers import ParamView, WeightBuffers
 from lightning_yafsdp.plan.layers import Layer
-from lightning_yafsdp.plan.layout import AUTOCAST_MODULES, Parts, runs_stock_forward
-
-# For each parameter, the places where modules hold it: a module's table of parameters, and the key in it.
-Registrations = dict[ParamState, list[tuple[dict[str, Any], str]]]
+from lightning_yafsdp.plan.layout import Parts
 
 
 class LayerRunner:
@@ -60,30 +57,14 @@ class LayerRunner:
         self._layer, self._weights, self._scheduler, self._backward = layer, weights, scheduler, backward
         self._precision, self._comm, self._recompute, self._differences = precision, comm, recompute, state.differences
         self._running, self._param_dtype, self._no_grad = state.running_layers, state.plan.dtypes.param, no_grad
-        # The graph holds this. A method would make a cycle through the layer, which the garbage collector cannot see.
-        self._unshard_param = partial(_unshard_param, backward, scheduler, weights)
         self._modules = layer.own_modules()
-        self._registrations: Registrations = {}
-        self._overridable: list[tuple[nn.Module, ParamState]] = []  # See `_override_forwards`.
-        for module in self._modules:
-            table = compat.parameter_table(module)
-            for key, tensor in table.items():
-                param = None if tensor in parts else state.by_tensor.get(tensor)
-                if param is not None and not param.flat.unit.holds_experts:
-                    self._registrations.setdefault(param, []).append((table, key))
-                    is_weight = key == "weight" and isinstance(module, (*AUTOCAST_MODULES, nn.Embedding))
-                    if is_weight and (param.flat.is_autocast_only or direct_grad.pays_off(param)):
-                        self._overridable.append((module, param))
         self._quantized = QuantizedWeights(self._modules, parts)
-        self._registrations |= {state.by_name[key]: [(self._quantized.table, key)] for key in self._quantized.table}
-        linears = (param for module, param in self._overridable if isinstance(module, nn.Linear))
-        self._direct = set(filter(direct_grad.pays_off, linears))
-        self._indirect = list(dict.fromkeys(param for _, param in self._overridable if param not in self._direct))
+        self._params = _LayerParams(self._modules, self._quantized, parts, state, weights, scheduler, backward)
         # Usually two: the root unit, for biases and norm weights, and then the layer's own.
-        self._units = sorted({param.flat.unit for param in self._registrations}, key=lambda unit: unit.index)
+        self._units = sorted({param.flat.unit for param in self._params.places}, key=lambda unit: unit.index)
         self._recurrent = [module for module in self._modules if isinstance(module, nn.RNNBase)]
         # Layers of one kind have the same class, and the same parameter names within it.
-        names = tuple(param.name.removeprefix(layer.name) for param in self._registrations)
+        names = tuple(param.name.removeprefix(layer.name) for param in self._params.places)
         self._kind: Any = type(compat.uncompiled(layer.module)), names
         self._has_compiled_part = not layer.contains_layers and compat.has_compiled_part(layer.module)
         self.wrapper = compat.CallWrapper(layer.module, self._on_call)
@@ -115,7 +96,7 @@ class LayerRunner:
             self._weights.wait_for_all_gather(unit)
 
         # Run the module on views of the buffer.
-        binding = ParamBinding(self._registrations, self._weights, self._backward)
+        binding = ParamBinding(self._params)
         self._running.append(self)
         try:
             result = self._bind_and_run(binding, compiler, args, kwargs, part)
@@ -139,12 +120,12 @@ class LayerRunner:
             binding.bind(binding.params, torch.Tensor)
         else:  # A weight that is gathered in low precision stays unbound. Only an overridden `forward` gets it.
             binding.bind([param for param in binding.params if not param.flat.is_autocast_only], UnshardedParam)
-            self._override_forwards(binding)
+            binding.override_forwards()
         quantized = self._quantized.bound(binding.views, hooks=part is None) if self._quantized.table else nullcontext()
         if part is not None:  # Its first run saved through the checkpoint's hooks, and so must this one.
             with quantized:
                 return part(*args, **kwargs)
-        saved = SavedTensorHooks(binding.views, self._unshard_param, self.observer(), self._differences)
+        saved = SavedTensorHooks(binding.views, self._params.unshard, self.observer(), self._differences)
         with probe or nullcontext(), torch.autograd.graph.saved_tensors_hooks(saved, saved.unpack), quantized:
             call = self.wrapper.compiled or self.wrapper.eager
             return compat.call_under(None if probe else compiler, call, args, kwargs)
@@ -167,103 +148,120 @@ class LayerRunner:
 
         return run
 
-    def _override_forwards(self, binding: "ParamBinding") -> None:
-        """Give torch's own Linear, Conv and Embedding modules a forward that uses a low-precision weight, or one that
-        computes the weight's gradient straight into the buffer."""
-        for module, param in self._overridable:
-            if param.flat.is_autocast_only:
-                forward: Any = partial(self._low_precision_forward, binding, module, param)
-            else:
-                forward = direct_grad.forward_for(module, param, self._backward)
-            if forward is not None and param in binding.params and runs_stock_forward(module):
-                binding.overrides.append(ForwardOverride(module, forward))
 
-    def _low_precision_forward(self, binding: "ParamBinding", module: Any, param: ParamState, input: Any) -> Any:
-        assert self._precision is not None
-        weight, bias = module.weight, module.bias
-        applies = weight is param.sharded and param.flat.is_autocast_only and self._precision.applies(param.flat)
-        if applies and not compat.in_function_transform():
-            view = self._unshard_param(param)
-            binding.views[view.storage_id] = view
-            is_direct = param in self._direct
-            if (
-                is_direct
-                and (result := direct_grad.linear(input, view.tensor, bias, param, self._backward)) is not None
-            ):
-                return result
-            weight = binding.tensor_for_one_use(view, () if is_direct else self._indirect)
-        return (compat.conv_forward_of(module) or F.linear)(input, weight, bias)
+class _LayerParams:
+    """What all calls of a layer need to bind its parameters."""
+
+    def __init__(
+        self,
+        modules: list[nn.Module],
+        quantized: QuantizedWeights,
+        parts: Parts,
+        state: ShardedModelState,
+        weights: WeightBuffers,
+        scheduler: Scheduler,
+        backward: BackwardHooks,
+    ) -> None:
+        self.weights, self.backward = weights, backward
+        # The graph holds this. A method would make a cycle through the layer, which the garbage collector cannot see.
+        self.unshard = partial(_unshard_param, backward, scheduler, weights)
+        # Where modules hold each parameter: a module's table of parameters, and the key in it.
+        self.places: dict[ParamState, list[tuple[dict[str, Any], str]]] = {}
+        self.overrides: list[WeightOverride] = []
+        for module in modules:
+            table = compat.parameter_table(module)
+            for key, tensor in table.items():
+                param = None if tensor in parts else state.by_tensor.get(tensor)
+                if param is not None and not param.flat.unit.holds_experts:
+                    self.places.setdefault(param, []).append((table, key))
+                    if WeightOverride.is_useful(module, key, param):
+                        self.overrides.append(WeightOverride(module, param, backward))
+        self.places |= {state.by_name[key]: [(quantized.table, key)] for key in quantized.table}
+        self.first_places = [(param, *places[0]) for param, places in self.places.items()]
+        self.small_weights = list(dict.fromkeys(each.param for each in self.overrides if not each.is_direct))
 
 
 class ParamBinding:
     """For one call, replaces the sharded parameters in a layer's modules with full tensors that view the buffer."""
 
-    def __init__(self, registrations: Registrations, weights: WeightBuffers, backward: BackwardHooks) -> None:
-        self._registrations, self._weights, self._backward = registrations, weights, backward
+    def __init__(self, layer: _LayerParams) -> None:
+        self._layer = layer
         # An enclosing call may have bound some already, and `torch.func.functional_call` puts in tensors of its own.
-        self.params = [param for param, ((table, key), *_) in registrations.items() if table.get(key) is param.sharded]
+        self.params = [param for param, table, key in layer.first_places if table.get(key) is param.sharded]
         self.views: dict[int, ParamView] = {}  # by storage
-        self.overrides: list[ForwardOverride] = []
+        self._overrides: list[WeightOverride] = []
         self._bound: list[tuple[ParamView, torch.Tensor]] = []
         self._unused: dict[ParamView, torch.Tensor] | None = None  # See `tensor_for_one_use`.
         for param in self.params:
             param.active_calls += 1
 
     def bind(self, params: list[ParamState], cls: type) -> None:
-        views = [self._weights.view_of(param) for param in params]
-        for view, tensor in zip(views, self.make_tensors(views, cls), strict=True):
-            self._bound.append((view, tensor))
-            view.param.bound_memory = view.tensor
-            for table, key in self._registrations[view.param]:
-                if table.get(key) is view.param.sharded:
+        self._bound = self._make_tensors(params, cls)
+        for view, tensor in self._bound:
+            param = view.param
+            param.bound_memory = view.tensor
+            for table, key in self._layer.places[param]:
+                if table.get(key) is param.sharded:
                     table[key] = tensor
 
-    def tensor_for_one_use(self, view: ParamView, others: Sequence[ParamState]) -> torch.Tensor:
-        """Each use of a low-precision weight gets a tensor of its own, so that their gradients are summed in fp32. The
-        first uses of `others` share one autograd node with this one."""
-        if self._unused is None and others:
-            views = [self._weights.view_of(p) for p in others if p.flat is view.param.flat and p.active_calls]
-            self._unused = dict(zip(views, self.make_tensors(views, torch.Tensor), strict=True))
+    def override_forwards(self) -> None:
+        for override in self._layer.overrides:
+            if override.param in self.params and override.install_for(self):
+                self._overrides.append(override)
+
+    def unshard(self, param: ParamState) -> ParamView:
+        view = self._layer.unshard(param)
+        self.views[view.storage_id] = view
+        return view
+
+    def tensor_for_one_use(self, view: ParamView, *, alone: bool) -> torch.Tensor:
+        """Each use of a low-precision weight gets a tensor of its own, so that their gradients are summed in fp32.
+        Unless `alone`, the first uses of the layer's small weights share one autograd node."""
+        if self._unused is None and not alone:
+            params = [p for p in self._layer.small_weights if p.flat is view.param.flat and p.active_calls]
+            self._unused = dict(self._make_tensors(params, torch.Tensor))
         tensor = self._unused.pop(view, None) if self._unused else None
         if tensor is None or tensor.requires_grad != view.param.sharded.requires_grad:
-            return self.make_tensors([view], torch.Tensor)[0]
+            ((_, tensor),) = self._make_tensors([view.param], torch.Tensor)
         return tensor
 
-    def make_tensors(self, views: list[ParamView], cls: type) -> list[torch.Tensor]:
-        """Return a new tensor on each view, whose gradient goes to the view's parameter."""
-        tensors = [view.new_tensor(cls) for view in views]
-        nodes: list[tuple[list[ParamState], list[torch.Tensor]]] = [([], [])]
-        for view, tensor in zip(views, tensors, strict=True):
-            param, sharded = view.param, view.param.sharded
+    def _make_tensors(self, params: list[ParamState], cls: type) -> list[tuple[ParamView, torch.Tensor]]:
+        """Return each parameter's view, and a new tensor on it whose gradient goes to the parameter."""
+        made: list[tuple[ParamView, torch.Tensor]] = []
+        together: dict[ParamState, torch.Tensor] = {}
+        nodes, view_of = [together], self._layer.weights.view_of
+        for param in params:
+            view = view_of(param)
             self.views[view.storage_id] = view
-            if not sharded.requires_grad:
+            made.append((view, tensor := view.new_tensor(cls)))
+            if not param.sharded.requires_grad:
                 continue
-            if compat.gradient_hooks(sharded):  # It must not fire if the call leaves its parameter unused.
-                nodes.append(([param], [tensor]))
+            if compat.gradient_hooks(param.sharded):  # It must not fire if the call leaves its parameter unused.
+                nodes.append({param: tensor})
             else:
-                nodes[0][0].append(param)
-                nodes[0][1].append(tensor)
-        if (nodes := [node for node in nodes if node[0]]) and not torch.is_inference_mode_enabled():
-            with torch.enable_grad():  # Even under no_grad, because the layer may enable gradients itself.
-                for params, unsharded in nodes:
-                    PostBackwardFunction.apply(self._backward, params, unsharded, *[param.sharded for param in params])
-        return tensors
+                together[param] = tensor
+        for tensors in filter(None, nodes):
+            self._layer.backward.connect(tensors)
+        return made
 
     def unbind(self) -> list[ParamView]:
         """Put the sharded parameters back, and copy what the call wrote to their shards. Return the views it used."""
-        while self.overrides:
-            self.overrides.pop().remove()
+        while self._overrides:
+            self._overrides.pop().remove()
         for param in self.params:
             param.active_calls -= 1
             param.bound_memory = None
         for view, tensor in self._bound:
-            for table, key in self._registrations[view.param]:
+            for table, key in self._layer.places[view.param]:
                 if table.get(key) is tensor:
                     table[key] = view.param.sharded
             if storage_id(tensor) != view.storage_id:  # The module assigned to `.data`.
                 view.param.data_assignments += 1
                 view.overwrite(tensor.detach())
-            view.write_back(force=type(tensor) is UnshardedParam and bool(tensor.aliases))
+            if (has_aliases := type(tensor) is UnshardedParam and tensor.aliases) or version(
+                view.tensor
+            ) != view.version:
+                view.write_back(force=bool(has_aliases))
         # The graph holds `self.views` through its saved-tensor hooks, and must not keep the buffers alive.
         views = list(self.views.values())
         self.views.clear()
@@ -272,41 +270,20 @@ class ParamBinding:
         return views
 
 
-class ForwardOverride:
-    """Replaces a module's `forward` until it is removed. If the model keeps, wraps or copies it, it behaves like the
-    module's own `forward` after that."""
-
-    __slots__ = ("_forward", "_module", "_previous")
-
-    def __init__(self, module: nn.Module, forward: Callable[..., Any]) -> None:
-        self._module, self._previous = module, vars(module).get("forward")
-        self._forward: Callable[..., Any] | None = forward
-        vars(module)["forward"] = self
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return (self._forward or self._previous or partial(type(self._module).forward, self._module))(*args, **kwargs)
-
-    def __reduce__(self) -> Any:
-        return partial, (self._previous,) if self._previous else (type(self._module).forward, self._module)
-
-    def remove(self) -> None:
-        self._forward = None
-        if vars(self._module).get("forward") is self:
-            del vars(self._module)["forward"]
-            if self._previous is not None:
-                vars(self._module)["forward"] = self._previous
-
-
 class _SavedParam:
     """The placeholder that autograd saves for a view of a parameter."""
 
-    __slots__ = ("assignments", "changes", "dtype", "layout", "param", "shard", "version")
+    __slots__ = ("assignments", "changes", "dtype", "layout", "param", "version")
 
-    def __init__(self, param: ParamState, view: torch.Tensor) -> None:
-        self.param, self.version, self.changes = param, version(param.sharded), param.flat.changes
-        # One of these changes whenever the parameter's `.data` is assigned, outside a call or inside.
-        self.shard, self.assignments = weakref.ref(param.sharded.local_shard), param.data_assignments
-        self.dtype, self.layout = view.dtype, (view.shape, view.stride(), view.storage_offset())
+    def __init__(self, view: ParamView, tensor: torch.Tensor) -> None:
+        self.param = param = view.param
+        self.version, self.changes, self.assignments = (
+            version(param.sharded),
+            param.flat.changes,
+            param.data_assignments,
+        )
+        self.dtype = tensor.dtype
+        self.layout = None if tensor is view.tensor else (tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 class SavedTensorHooks(compat.PassingPackHook):
@@ -329,38 +306,40 @@ class SavedTensorHooks(compat.PassingPackHook):
             view = None
         # Any other view of the buffer is saved as it is, and so keeps its memory: Note [Reusing the weight buffers].
         if view is not None and tensor.dtype == view.tensor.dtype and not (tensor.is_conj() or tensor.is_neg()):
-            return _SavedParam(view.param, tensor)
+            return _SavedParam(view, tensor)
         if self._observe is not None:
             self._observe(tensor)
         if self.enclosing is not None:
             return self.enclosing[0](tensor)
-        return tensor.detach(), version(tensor)
+        # A tuple for each tensor would make the garbage collector run more often, and most versions are 0.
+        return (tensor.detach(), saved_version) if (saved_version := version(tensor)) else tensor.detach()
 
     def unpack(self, packed: Any) -> torch.Tensor:
         if type(packed) is _SavedParam:
             return self._unpack_param(packed)
         if self.enclosing is not None:
             return self.enclosing[1](packed)
-        tensor, saved_version = packed
+        tensor, saved_version = packed if type(packed) is tuple else (packed, 0)
         if version(tensor) != saved_version:  # Autograd leaves this check to whoever installs hooks.
             raise modified_error(f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)}")
         return tensor
 
     def _unpack_param(self, saved: _SavedParam) -> torch.Tensor:
-        if version(saved.param.sharded) != saved.version:
-            raise modified_error(saved.param.name)
-        full = self._unshard(saved.param).tensor
-        if saved.shard() is not saved.param.sharded.local_shard or saved.assignments != saved.param.data_assignments:
+        param = saved.param
+        if version(param.sharded) != saved.version:
+            raise modified_error(param.name)
+        full = self._unshard(param).tensor
+        if saved.assignments != param.data_assignments:
             raise RuntimeError(
-                f"{saved.param.name}.data was replaced between the forward and the backward pass, and the old values "
+                f"{param.name}.data was replaced between the forward and the backward pass, and the old values "
                 f"are gone. Replace it after backward. {SEE_COMPATIBILITY}"
             )
-        if saved.param.flat.changes != saved.changes and saved.dtype != saved.param.sharded.dtype:
-            self._differences.warn_once(CHANGED_BEFORE_BACKWARD, saved.param.name)
+        if param.flat.changes != saved.changes and saved.dtype != param.sharded.dtype:
+            self._differences.warn_once(CHANGED_BEFORE_BACKWARD, param.name)
         # Under create_graph a new graph saves the result, without these hooks, so it gets a copy.
         if full.dtype != saved.dtype or torch.is_grad_enabled():
             full = full.to(saved.dtype, copy=True)
-        return full.as_strided(*saved.layout)
+        return full.as_strided(*saved.layout) if saved.layout else full
 
 
 def _unshard_param(hooks: BackwardHooks, scheduler: Scheduler, weights: WeightBuffers, param: ParamState) -> ParamView:

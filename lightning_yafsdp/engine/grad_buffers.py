@@ -52,6 +52,7 @@ class _Buffer:
     start: float = float("inf")  # its first byte in the shared allocation, if it lies there
     overlapping: list["_Buffer"] = field(default_factory=list)  # It is one of them itself.
     last_reduce_scatter: Job | None = None
+    prepared_stream: Any = None  # the compute stream that was last prepared for a write
     # The gradients that are not reduce-scattered yet, each with the compute stream that wrote to it last.
     written: dict[FlatParam, dict[ParamState, Any]] = field(default_factory=dict)
     full_flats: dict[FlatParam, torch.Tensor] = field(default_factory=dict)
@@ -80,7 +81,11 @@ class GradBuffers:
         """A run that only evaluates starts without memory for gradients. With `offloads`, any may go to the host."""
         self._state, self._comm = state, comm
         self._reduce_dtype, self._staging_limit = state.plan.dtypes.reduce, costs.staging_limit(state.plan)
-        self.shards = {flat: GradShard(flat, comm, state) for flat in state.flats if training and flat.plan.trainable}
+        self.shards: dict[FlatParam, GradShard] = {}
+        self._parts: dict[ParamState, _ParamGrad] = {}  # of all shards
+        for flat in state.flats:
+            if training and flat.plan.trainable:
+                self._grad_shard(flat)
         self._with_memory = {flat for flat in self.shards if not flat.unit.holds_experts}
         self._shared = comm.allocate(0, torch.uint8)
         by_side = {side: _Buffer(self._shared) for side in (0, 1, None)}
@@ -117,13 +122,13 @@ class GradBuffers:
         flat = param.flat
         buffer = self._buffer_of[flat.unit]
         writers, stream = buffer.written.get(flat), self._comm.streams.current()
-        if not writers or param in writers or next(reversed(writers.values())) != stream:
+        if not writers or param in writers or stream != buffer.prepared_stream or param not in buffer.views:
             return None
         if dtype != flat.grad_dtype and self.must_widen(param, dtype):
             return None
         writers[param] = stream
         self.used_mask |= 1 << param.index
-        return self._view(buffer, param)
+        return buffer.views[param]
 
     def must_widen(self, param: ParamState, dtype: torch.dtype) -> bool:
         """Whether the buffer would round a gradient of this dtype. See Note [16-bit gradient buffers]."""
@@ -140,7 +145,7 @@ class GradBuffers:
         writers = buffer.written.setdefault(flat, {})
         if add := param in writers:
             streams.wait_for_compute_stream(writers[param])
-        writers[param] = streams.current()
+        writers[param] = buffer.prepared_stream = streams.current()
         self.used_mask |= 1 << param.index
         return self._view(buffer, param), add
 
@@ -241,12 +246,13 @@ class GradBuffers:
 
     def accumulation_digest(self, params: Iterable[ParamState]) -> int:
         """A hash of how many backward passes each gradient sums. It differs if only some ranks called `zero_grad`."""
-        with_grad = (param for param in params if param.sharded.grad is not None)
-        return hash(tuple((p.index, self.shards[p.flat].passes(p) if p.flat in self.shards else 0) for p in with_grad))
+        parts = self._parts
+        return hash((*[(p.index, parts[p].passes if p in parts else 0) for p in params if p.sharded.grad is not None],))
 
     def _grad_shard(self, flat: FlatParam) -> "GradShard":
         if flat not in self.shards:
             self.shards[flat] = GradShard(flat, self._comm, self._state)
+            self._parts |= self.shards[flat].parts
         return self.shards[flat]
 
     def _complete_gradient(self, flat: FlatParam) -> tuple[torch.Tensor, _Buffer | None]:
@@ -438,6 +444,7 @@ class GradBuffers:
         self._buffer_of.clear()
         self._in_shared.clear()
         self.shards.clear()
+        self._parts.clear()
         self._expert_grads.clear()
         self._evict_weights = lambda _: False
 
@@ -451,7 +458,7 @@ class _ParamGrad:
     valid: bool = False  # It holds a gradient that the next reduce-scatter must add to.
     assigned: bool = False  # `.grad` was set to it, and still was when we last looked.
     passes: int = 0  # how many reduce-scatters it holds the sum of
-    handed_out: "weakref.ref[LocalShard] | None" = None  # the last `.grad` that viewed it
+    handed_out: Callable[[], LocalShard | None] = lambda: None  # a weak reference to the last `.grad` that viewed it
 
 
 class GradShard:
@@ -474,29 +481,29 @@ class GradShard:
         self.was_stepped = False  # An optimizer has used the gradient, so the next pass starts a new sum.
         self._is_rounded_sum = False  # The last job rounded `memory` from `fp32_sum`.
         with torch.inference_mode(False):
-            self._grads = {p: _ParamGrad(p, self.memory[p.slot.span.in_chunk(comm.shard_rank)]) for p in flat.params}
+            self.parts = {p: _ParamGrad(p, self.memory[p.slot.span.in_chunk(comm.shard_rank)]) for p in flat.params}
 
     def local(self, param: ParamState) -> torch.Tensor:
-        return self._grads[param].local
+        return self.parts[param].local
 
     def move_to(self, memory: torch.Tensor) -> None:
         """Use other memory, which holds the same values."""
         self.memory, self.fp32_sum, self._is_rounded_sum = memory, None, False
-        for param, part in self._grads.items():
+        for param, part in self.parts.items():
             with torch.inference_mode(False):
                 old, part.local = part.local, memory[param.slot.span.in_chunk(self._comm.shard_rank)]
-            if part.handed_out is not None and (shard := part.handed_out()) is not None and shard.memory is old:
+            if (shard := part.handed_out()) is not None and shard.memory is old:
                 shard.move_to(part.local, self._comm.device)
-
-    def passes(self, param: ParamState) -> int:
-        return self._grads[param].passes
 
     def begin_reduction(self) -> bool:
         """Get ready for a reduce-scatter. Return whether it must add to what the shard holds."""
-        parts = self._grads.values()
+        parts, accumulate = self.parts.values(), False
         for part in parts:
-            self._take_over_users_changes(part)
-        accumulate = any(part.valid for part in parts)
+            if part.assigned and part.param.sharded.grad is None and part.handed_out() is None:  # after `zero_grad`
+                part.valid = part.assigned = False
+            else:
+                self._take_over_users_changes(part)
+                accumulate |= part.valid
         for part in parts:
             if accumulate and not part.valid:
                 self._wait()
@@ -545,7 +552,7 @@ class GradShard:
     def assign_grads(self, used_mask: int) -> list[ParamState]:
         """Set `.grad` of the parameters that some rank had a gradient for, and return those. The others keep None."""
         used = []
-        for param, part in self._grads.items():
+        for param, part in self.parts.items():
             if (used_mask >> param.index) & 1:
                 used.append(param)
                 if not part.assigned:
@@ -571,7 +578,7 @@ class GradShard:
         if part.assigned:  # The user has cleared or replaced it.
             part.valid = part.assigned = False
             part.passes = 0
-        if part.handed_out is not None and (old := part.handed_out()) is not None and old.memory is part.local:
+        if (old := part.handed_out()) is not None and old.memory is part.local:
             self._wait()
             old.memory = old.tensor.clone()  # The user still holds the old gradient, which must keep its values.
         if grad is not None:
@@ -586,9 +593,9 @@ class GradShard:
             self._assign(part)
 
     def _assign(self, part: _ParamGrad) -> None:
-        sharded = part.param.sharded
-        sharded.grad = grad = ShardedTensor(self._local_shard(part), sharded.shape)
-        part.handed_out, part.valid, part.assigned = weakref.ref(grad.local_shard), True, True
+        shard = self._local_shard(part)
+        part.param.sharded.grad = ShardedTensor(shard, part.param.slot.shape)
+        part.handed_out, part.valid, part.assigned = weakref.ref(shard), True, True
 
     def _local_shard(self, part: _ParamGrad) -> LocalShard:
         return part.param.sharded.local_shard.like(part.local, self._comm.device if self._flat.is_offloaded else None)

@@ -22,7 +22,7 @@ from torch import nn
 
 from lightning_yafsdp.engine.remote_ops import UseFullPrecision
 from lightning_yafsdp.engine.scheduler import Scheduler
-from lightning_yafsdp.engine.state import FlatParam, ParamState, ShardedModelState
+from lightning_yafsdp.engine.state import ParamState, ShardedModelState
 from lightning_yafsdp.plan.layout import CAST_DTYPES
 from lightning_yafsdp.tensor import ShardedTensor
 
@@ -45,6 +45,10 @@ def cast_inputs(value: Any, dtype: torch.dtype) -> Any:
     return type(value)(*new) if hasattr(value, "_fields") else type(value)(new)
 
 
+def autocasts_to(dtype: torch.dtype, device_type: str) -> bool:
+    return torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type) == dtype
+
+
 class LowPrecisionGathers:
     """Exists in the runs that gather any weight in autocast's dtype."""
 
@@ -52,11 +56,6 @@ class LowPrecisionGathers:
         self._state, self._scheduler, self._device_type = state, scheduler, device.type
         self._is_verified: dict[Hashable, bool] = {}  # whether a kind of call may be compiled with such weights
         self._probed: set[Hashable] = set()  # the compiled calls that run eagerly for the rest of this step
-
-    def applies(self, flat: FlatParam) -> bool:
-        """Whether autocast would now cast to the dtype in which the flat parameter is gathered."""
-        device = self._device_type
-        return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == flat.gather_dtype
 
     def begin_step(self) -> None:
         """Act on what the last step showed. Not sooner, because a recomputation must save what its forward saved."""
@@ -70,7 +69,7 @@ class LowPrecisionGathers:
     ) -> AbstractContextManager[None] | None:
         """Note a call of a layer. If it must run as a probe, return the context manager to enclose it with."""
         params = [param for param in params if param.flat.is_autocast_only]
-        under_autocast = bool(params) and self.applies(params[0].flat)
+        under_autocast = bool(params) and autocasts_to(params[0].flat.gather_dtype, self._device_type)
         for param in params:
             param.flat.called_under_autocast = under_autocast
         if not (is_compiled and params):

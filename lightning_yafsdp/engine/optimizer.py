@@ -5,6 +5,7 @@ elementwise or blockwise optimizer a faster way for the duration of one step. Fo
 Note [Matrix optimizers].
 """
 
+import operator
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -238,10 +239,12 @@ class OptimizerHooks:
             self._state.mark_gradients(params, synchronized=True)
         for param in params:
             grad = param.sharded.grad
+            if grad is None or (type(grad) is ShardedTensor and grad.local_shard.provenance is None):
+                continue
             origin = grad.local_shard.provenance if (is_sharded := isinstance(grad, ShardedTensor)) else None
             if origin is not None and origin.is_unsynchronized:
                 raise provenance.unsynchronized_error(param.name)
-            if grad is not None and (origin is not None or not is_sharded):
+            if origin is not None or not is_sharded:
                 self._state.claims.add_gradient(param.name, grad)
 
     def _agree_on_update(self, optimizer: Optimizer, params: list[ParamState], *, may_prefetch: bool) -> None:
@@ -350,6 +353,8 @@ class ElementwiseAdapter:
             group["params"] = params
         for param, local, entries, before in self._replaced:
             local.grad = None
+            if len(entries) == len(before) and all(map(operator.is_, entries.values(), before.values())):
+                continue
             for key, value in entries.items():
                 if key not in before or value is not before[key]:
                     is_shard = isinstance(value, torch.Tensor) and value.shape == local.shape

@@ -87,6 +87,9 @@ class Scheduler:
 
     def unshard(self, unit: Unit, phase: Phase) -> None:
         """Make the unit's weights usable on the compute stream. Forward, backward and recomputation all call this."""
+        stream = self._comm.streams.current()
+        if unit.unsharded_for == (self._order.ended_passes, phase, stream):
+            return
         if unit.is_root:
             if not unit.is_gathered:
                 self._unshard_root(phase)
@@ -95,6 +98,7 @@ class Scheduler:
                 self._note_first_op((UNSHARD, unit.index))
             self._run_op_of_pass((UNSHARD, unit.index), phase, lambda: unit.is_gathered)
         self._weights.wait_for_all_gather(unit)
+        unit.unsharded_for = self._order.ended_passes, phase, stream
 
     def reduce_scatter(self, flat: FlatParam) -> None:
         """Start the reduce-scatter of a flat parameter whose gradients this rank has written."""

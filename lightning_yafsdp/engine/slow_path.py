@@ -209,6 +209,7 @@ class RunCommunicator(ShardCommunicator):
             self._state.claims.are_in_shards = True
 
     def note_assignment(self, shard: LocalShard, source: torch.Tensor) -> None:
+        self._state.by_name[shard.origin].data_assignments += 1
         self._state.differences.note_assignment(shard.origin, source)
 
     def after_write(self) -> None:

@@ -37,7 +37,7 @@ class ParamState:
     original_class: type[nn.Parameter]
     original_strides: tuple[int, ...]
     active_calls: int = 0  # the running layer calls that it is bound for
-    data_assignments: int = 0  # how often such calls have assigned to its `.data`
+    data_assignments: int = 0  # how often its `.data` has been assigned to, in such a call or outside
     bound_memory: torch.Tensor | None = None  # where those calls read it, unless it is gathered in low precision
 
     @property
@@ -78,6 +78,8 @@ class Unit:
     is_root: bool
     flats: list[FlatParam] = field(default_factory=list)
     borrows: bool  # It is the plan's, unless this rank has needed the unit while the gradient buffers were in use.
+    # The pass, phase and compute stream for which `Scheduler.unshard` has nothing left to do. WeightBuffers clears it.
+    unsharded_for: tuple[int, Any, Any] | None = None
 
     @property
     def name(self) -> str:

@@ -9,6 +9,7 @@ that call layers, nodes of backward that are half-way through, and views that th
 """
 
 import gc
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -30,19 +31,15 @@ _BORROWED = 2  # Among the shared buffers, the one that lies in the gradients' m
 class ParamView:
     """One parameter's part of a buffer, on a storage object of its own."""
 
-    __slots__ = ("_idle_users", "_param_version", "_storage", "param", "storage_id", "tensor", "version")
+    __slots__ = ("_param_version", "_storage", "idle_users", "param", "storage_id", "tensor", "version")
 
     def __init__(self, param: ParamState, part: torch.Tensor) -> None:
         self.param = param
         self.tensor = on_own_storage(part)
         self._storage = self.tensor.untyped_storage()  # This Python object counts as a user once it exists.
         self.storage_id = compat.storage_id(self.tensor)
-        self._idle_users = compat.storage_users(self.storage_id)
+        self.idle_users = compat.storage_users(self.storage_id)
         self.version, self._param_version = compat.version(self.tensor), compat.version(param.sharded)
-
-    @property
-    def is_in_use(self) -> bool:
-        return compat.storage_users(self.storage_id) > self._idle_users
 
     def new_tensor(self, cls: type) -> torch.Tensor:
         """Return a tensor on this memory that has no autograd history, and shares the parameter's attributes."""
@@ -114,7 +111,7 @@ class WeightBuffers:
         if is_new:
             buffer = self._claim_buffer(unit)
         work = partial(comm.collectives.all_gather, self._full_flat(buffer, flat), flat.shard)
-        flat.is_gathered = True
+        flat.is_gathered, unit.unsharded_for = True, None
         flat.all_gather_job = comm.streams.submit("all-gather", unit.name, work, reason=Wait.WEIGHT_BUFFER_FREE)
         # If the model still holds views of this buffer, it may read them at any time.
         if unit in self.escaped or (not is_new and self._param_in_use(buffer, unit)):
@@ -127,7 +124,8 @@ class WeightBuffers:
 
     def view_of(self, param: ParamState) -> ParamView:
         """The parameter's unit must be gathered."""
-        buffer, flat = self._buffer_of[param.flat.unit], param.flat
+        flat = param.flat
+        buffer = self._buffer_of[flat.unit]
         if flat not in buffer.views:
             self._make_views(buffer, flat)
         if buffer.casts:
@@ -136,7 +134,7 @@ class WeightBuffers:
 
     def mark_stale(self, flat: FlatParam) -> None:
         """The shard is about to change, so the next use must all-gather it again."""
-        flat.is_gathered = False
+        flat.is_gathered, flat.unit.unsharded_for = False, None
         flat.changes += 1
 
     def status_of(self, index: int) -> UnitStatus:
@@ -187,15 +185,14 @@ class WeightBuffers:
 
     def _reshard(self, buffer: _Buffer) -> None:
         for flat in buffer.owner.flats if buffer.owner else ():
-            flat.is_gathered, flat.all_gather_job = False, None
+            flat.is_gathered, flat.all_gather_job, flat.unit.unsharded_for = False, None, None
         buffer.owner = None
 
     def _param_in_use(self, buffer: _Buffer, unit: Unit) -> ParamState | None:
-        for flat in unit.flats:
-            for view in buffer.views.get(flat, {}).values():
-                if view.is_in_use:
-                    return view.param
-        return next((param for param, view in buffer.casts.items() if view.is_in_use), None) if buffer.casts else None
+        for views in (*(buffer.views.get(flat, {}) for flat in unit.flats), buffer.casts):
+            if used := _in_use(views.values()):
+                return used[0].param
+        return None
 
     def _full_flat(self, buffer: _Buffer, flat: FlatParam) -> torch.Tensor:
         if flat not in buffer.full_flats:
@@ -222,12 +219,10 @@ class WeightBuffers:
 
     def check_for_escaped(self, views: list[ParamView]) -> None:
         """After a call: if the model still views a unit's weights, that unit keeps its buffer until the views go."""
-        for view in views:
-            if not (self.escaped or view.is_in_use):
-                continue
+        for view in views if self.escaped else _in_use(views):
             param, unit = view.param, view.param.flat.unit
             was_escaped = param in self.escaped.get(unit, ())
-            if param.active_calls or view.is_in_use == was_escaped:
+            if param.active_calls or bool(_in_use([view])) == was_escaped:
                 continue
             if was_escaped:
                 self.escaped[unit].remove(param)
@@ -330,8 +325,13 @@ def _bytes(flat: FlatParam) -> int:
     return flat.plan.numel * flat.gather_dtype.itemsize
 
 
+def _in_use(views: Iterable[ParamView]) -> list[ParamView]:
+    """The views on whose memory some other tensor still lies."""
+    return [view for view in views if compat.storage_users(view.storage_id) > view.idle_users]
+
+
 def _has_cast_in_use(buffer: _Buffer) -> bool:
-    return any(view.is_in_use for view in buffer.casts.values())
+    return bool(_in_use(buffer.casts.values()))
 
 
 def _check_casts(buffer: _Buffer) -> None:
@@ -345,7 +345,7 @@ def _check_casts(buffer: _Buffer) -> None:
 
 def _is_in_use_after_gc(view: ParamView) -> bool:
     gc.collect()
-    return view.is_in_use
+    return bool(_in_use([view]))
 
 
 def on_own_storage(part: torch.Tensor) -> torch.Tensor:

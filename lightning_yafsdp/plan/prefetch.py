@@ -67,6 +67,7 @@ class ExecutionOrder:
 
     def __init__(self) -> None:
         self.current: dict[Op, None] = {}  # the ops of this pass so far, as an ordered set
+        self.ended_passes = 0
         self._phase: Hashable = None
         self._predicted_length = self._rendezvous_count = 0
         self._recorded: dict[tuple[Hashable, Op], _RecordedPass] = {}
@@ -97,6 +98,7 @@ class ExecutionOrder:
             key = self._phase, next(iter(self.current))
             self._recorded.setdefault(key, _RecordedPass()).update(list(self.current))
             self.current, self._predicted_length, self._rendezvous_count = {}, 0, 0
+            self.ended_passes += 1
 
     def forget(self, phase: Hashable) -> None:
         self._recorded = {key: recorded for key, recorded in self._recorded.items() if key[0] != phase}

@@ -231,7 +231,7 @@ def reports():
     def work():
         found = {run: reports_of(*run) for run in dict.fromkeys((each.model, each.program) for each in REMOVALS)}
         found |= {str(each): reports_of(each.model, each.program, each.applies) for each in REMOVALS}
-        with mock.patch("lightning_yafsdp.engine.weight_buffers.ParamView.is_in_use", False):
+        with mock.patch("lightning_yafsdp.engine.weight_buffers._in_use", lambda _: []):
             found["unnoticed view"] = reports_of(ReadsAStaleView, SHORT)
         return found
 
