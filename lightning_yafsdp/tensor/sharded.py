@@ -11,7 +11,7 @@ from lightning_yafsdp._torch_compat import IS_PARAMETER, forbid_data_pointer, ma
 from lightning_yafsdp.comm.errors import SEE_COMPATIBILITY
 from lightning_yafsdp.tensor.local_shard import Caller, LocalShard
 
-OWN_ATTRIBUTES = ("local_shard", "is_view", "is_host_copy", IS_PARAMETER)
+OWN_ATTRIBUTES = ("local_shard", "is_alias", "is_view", "is_host_copy", IS_PARAMETER)
 
 
 class ShardedTensor(torch.Tensor):
@@ -22,6 +22,7 @@ class ShardedTensor(torch.Tensor):
     """
 
     local_shard: LocalShard
+    is_alias = False  # It was made from another tensor with the same local shard, as by `detach` or a view.
     is_view = False  # False if it has exactly the elements of the full tensor, in the same order.
     is_host_copy = False  # It came from `.cpu()` on a CPU rank, and stands for what would be a full copy on a GPU.
 
@@ -65,6 +66,7 @@ class ShardedTensor(torch.Tensor):
             with torch.inference_mode(self.is_inference()):  # A view must be an inference tensor if its base is one.
                 return self.alias(view)
         alias = ShardedTensor(self.local_shard, view.shape, view)
+        alias.is_alias = True
         if self.is_host_copy:
             alias.is_host_copy = True
         return alias
@@ -124,6 +126,10 @@ class ShardedTensor(torch.Tensor):
                 f"{shard.origin} is sharded, so its shape, dtype and device cannot change during a run. "
                 f"Make the change before the run, or in `configure_model`. {SEE_COMPATIBILITY}"
             )
+        if self.is_alias and shard.is_parameter and shard.context.communicator.in_run:
+            self.local_shard = shard.like(shard.tensor.clone(), shard.device)  # The parameter keeps its memory.
+            self.data.copy_(value.detach())
+            return
         if source is not None and source.is_parameter and shard.is_parameter:
             warnings.warn(
                 f"YaFSDP differs from DDP: Assigning to `.data` copies {source.origin} into {shard.origin}: sharded "

@@ -284,6 +284,17 @@ class AdversarialWeightPerturbation(Lit):
 
 
 @case
+class AssignsToTheDataOfAliases(Lit):
+    """That replaces the alias's values, and leaves the parameter alone."""
+
+    def on_train_batch_end(self, *_):
+        weight = self.blocks[1].up.weight
+        for alias in (weight.detach(), weight.data, nn.Parameter(weight.data), self.state_dict()["blocks.1.up.weight"]):
+            alias.data = weight.data * 0.5
+            see(alias.sum())
+
+
+@case
 class RawCollectivesOnWeightsAndGradients(Lit):
     def on_before_optimizer_step(self, optimizer):
         dist.broadcast(self.blocks[0].up.weight.data, 0)
