@@ -48,10 +48,10 @@ def place(result: DryRunResult, config: DryRunConfig, budget: int) -> Placement:
     if option == "auto":
         sizes = [size for size in sizes if size + average["cpu"] <= limit] or [0]
     added = sum(state) - result.optimizer_bytes + average["gpu"] - sizes[-1]
-    profile = replace(result.profile, lasting=result.profile.lasting + added)
+    profile = replace(result.profile, persistent=result.profile.persistent + added)
     if option:  # The optimizer's temporaries are those of one piece.
         update = min(profile.update, offload.staging_bytes(plan))
-        profile = replace(profile, lasting=profile.lasting + offload.device_bytes(plan, option), update=update)
+        profile = replace(profile, persistent=profile.persistent + offload.device_bytes(plan, option), update=update)
 
     least, level = profile.peak(layers, 0), len(sizes) - 1
     fits = least * HEADROOM <= budget and sizes[-1] + average["cpu"] <= limit

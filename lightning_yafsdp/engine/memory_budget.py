@@ -134,7 +134,7 @@ class MemoryBudget:
         now = self.choice.kept if before is None else before
         if isinstance(self._tracker, AllocatorTracker):  # A key-value cache may outgrow the one that was measured.
             in_use = self._tracker.in_use_before + self._tracker.live
-            needed = max(needed, 2 * (in_use - profile.lasting - profile.weight_buffers[now]))
+            needed = max(needed, 2 * (in_use - profile.persistent - profile.weight_buffers[now]))
         kept = max(self.choice.kept, most_kept(profile, self._budget, needed))
         self._kept_without_grad = kept if before is None else min(kept, before)
         self._keep_gathered(self._kept_without_grad, now)
@@ -158,7 +158,7 @@ class MemoryBudget:
 
     def end_update(self) -> None:
         if self._timeline is not None:
-            self._update = max(self._update, self._above_lasting(self._timeline)[-1])
+            self._update = max(self._update, self._above_persistent(self._timeline)[-1])
 
     def end_batch(self) -> None:
         self.end_no_grad()
@@ -166,7 +166,7 @@ class MemoryBudget:
             return
         self._record_passes(self._timeline)
         self.close()
-        profile = self._agreed_profile(self._lasting(), self._update)
+        profile = self._agreed_profile(self._persistent(), self._update)
         self._passes, self._update = list(profile.passes), profile.update
         # The optimizer may not have shown its state yet, and a buffer may be about to grow.
         incomplete = not (self._state.progress.optimizer_steps or self._optimizer_state())
@@ -223,11 +223,11 @@ class MemoryBudget:
 
     def _record_passes(self, timeline: Timeline) -> list[int]:
         """Count the peaks since the last reading toward those of forward and backward, and return them."""
-        peaks = self._above_lasting(timeline)
+        peaks = self._above_persistent(timeline)
         self._passes = list(map(max, self._passes, peaks))
         return peaks
 
-    def _above_lasting(self, timeline: Timeline) -> list[int]:
+    def _above_persistent(self, timeline: Timeline) -> list[int]:
         level = self._level_without_state + self._late_bytes()
         return [peak - level for peak in timeline.take_peaks()]
 
@@ -235,15 +235,15 @@ class MemoryBudget:
         """If nothing fits, say so before the optimizer's state is allocated, for which there may be no room."""
         if self._offload is not None or not ElementwiseAdapter.applies(optimizer):
             return
-        lasting = self._lasting()
+        persistent = self._persistent()
         with suppress(ValueError):  # No such optimizer needs eight tensors per parameter. If that fits, we are done.
-            self._choose(self._agreed_profile(lasting + 8 * costs.memory(self._first_plan).gradients, 0))
+            self._choose(self._agreed_profile(persistent + 8 * costs.memory(self._first_plan).gradients, 0))
             return
         has_state = bool(self._optimizer_state())
         state, temporaries = (0, 0) if has_state else memory_tracker.predict_first_step(optimizer, self._device)
-        self._choose(self._agreed_profile(lasting + state, temporaries))
+        self._choose(self._agreed_profile(persistent + state, temporaries))
 
-    def _lasting(self) -> int:
+    def _persistent(self) -> int:
         """All that outlives a batch, except the weight buffers."""
         if isinstance(self._tracker, AllocatorTracker):
             weight_buffers = costs.weight_buffers(self._state.current_plan())[0]
@@ -254,14 +254,14 @@ class MemoryBudget:
         memory = costs.memory(self._first_plan)
         return memory.weights + memory.gradients + self._tracker.live
 
-    def _agreed_profile(self, lasting: int, update: int) -> MemoryProfile:
+    def _agreed_profile(self, persistent: int, update: int) -> MemoryProfile:
         budget = self._options.memory_budget
         if not isinstance(budget, int):  # By now NCCL and the libraries have allocated what a step needs.
             budget = memory_tracker.usable_memory(self._device, self._node_size)
-        own = [-budget, lasting, update, *self._passes, *costs.weight_buffers(self._state.current_plan())]
-        negated, lasting, update, *rest = self._agree("comparing memory figures", own)
+        own = [-budget, persistent, update, *self._passes, *costs.weight_buffers(self._state.current_plan())]
+        negated, persistent, update, *rest = self._agree("comparing memory figures", own)
         self._budget, passes, buffers = -negated, rest[: self._layers + 1], rest[self._layers + 1 :]
-        return MemoryProfile(lasting=lasting, passes=passes, update=update, weight_buffers=buffers)
+        return MemoryProfile(persistent=persistent, passes=passes, update=update, weight_buffers=buffers)
 
     def _apply(self, choice: MemoryPlan) -> None:
         self._keep_gathered(choice.kept, self.choice.kept)

@@ -34,7 +34,7 @@ class AllocatorTracker:
     def __init__(self, device: torch.device) -> None:
         self._device, self._allocator = device, torch.get_device_module(device)
         self.in_use_before = 0
-        # cuBLAS takes lasting workspaces at the first products of forward and of backward. If that happened in a
+        # cuBLAS takes persistent workspaces at the first products of forward and of backward. If that happened in a
         # measured step, they would count twice: in its peak, and in the memory that outlives it.
         with torch.inference_mode(False), torch.enable_grad():
             matrix = torch.ones(16, 16, device=device, requires_grad=True)

@@ -63,7 +63,7 @@ class Scheduler:
         self.all_reduce_grads = True  # False under `no_sync`, where replicas accumulate without an all-reduce.
         self.in_training_pass = False  # This backward pass is one that DDP would average, or accumulate for that.
         self.negotiations = 0
-        self.has_served_one_rank = False  # Some remote operation was not requested by all ranks.
+        self.remote_ops_were_unanimous = True  # All ranks have requested each remote operation so far.
         self.own_os_signals = self.agreed_os_signals = 0
         # For the monitor: what to send along at the next training step's start, and what all ranks sent at the last.
         self.own_timings: dict[Any, Any] = {}
@@ -238,9 +238,7 @@ class Scheduler:
 
     def all_reduce_on_hosts(self, label: str, numbers: tuple[int, ...]) -> tuple[int, ...]:
         """Return the maxima over all ranks. Call this only within an exchange, which all ranks run in one order."""
-        request = Request(RequestKind.RENDEZVOUS, 0, label, self._comm.rank)
-        self.negotiations += 1
-        return self._comm.negotiate(NegotiationState(request, request, maxima=numbers)).maxima
+        return self._negotiate_in_schedule(label, maxima=numbers).maxima
 
     def forget_backward_order(self) -> None:
         """Call this when other layers are recomputed, because a recomputation adds an exchange to the backward pass."""
@@ -298,10 +296,14 @@ class Scheduler:
 
     def _scheduled_rendezvous(self, call: UserCall | None) -> list[UserCall]:
         """Every rank negotiates at this point of the schedule, and tells which call it is at, if any."""
-        request = Request(RequestKind.RENDEZVOUS, 0, call.label if call else "passing a collective", self._comm.rank)
-        arrivals = call and {call: 1 << self._comm.rank}
+        label = call.label if call else "passing a collective"
+        return self._negotiate_in_schedule(label, arrivals=call and {call: 1 << self._comm.rank}).ready_calls()
+
+    def _negotiate_in_schedule(self, label: str, **contents: Any) -> NegotiationState:
+        """All ranks are at the same op of the schedule, so there is no request to execute, and the schedule goes on."""
+        request = Request(RequestKind.RENDEZVOUS, 0, label, self._comm.rank)
         self.negotiations += 1
-        return self._comm.negotiate(NegotiationState(request, request, arrivals=arrivals)).ready_calls()
+        return self._comm.negotiate(NegotiationState(request, request, **contents))
 
     def _adopt(self, schedule: Schedule) -> None:
         self._schedule, self._cursor = schedule, 0
@@ -399,7 +401,7 @@ class Scheduler:
                 self._state.mark_gradients(params, synchronized=synchronized)
                 return params
             case RequestKind.REMOTE_OP:
-                self.has_served_one_rank |= not agreed.unanimous
+                self.remote_ops_were_unanimous &= agreed.unanimous
                 return self.remote_ops.run(winner.payload)
             case RequestKind.RENDEZVOUS:
                 return agreed.ready_calls() or self._release_point_to_point(agreed)

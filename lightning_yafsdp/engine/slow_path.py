@@ -227,7 +227,7 @@ class RunCommunicator(ShardCommunicator):
         name = self._remote_ops.describe(first)
         self._backward.track_backward_pass(name)
         progress = self._state.progress
-        may_share = not self._scheduler.has_served_one_rank and progress.optimizer_steps >= 2
+        may_share = self._scheduler.remote_ops_were_unanimous and progress.optimizer_steps >= 2
         count, line = self._scheduler.negotiations, _calling_line()
         shares = may_share and (count, line[0]) == self._last_write
         if waits := not shares and not (may_share and (count, line) == self._last_reduction):

@@ -35,14 +35,14 @@ def format_size(count: float) -> str:
 class MemoryProfile:
     """What one rank needs for a step, in bytes."""
 
-    lasting: int  # shards of weights, gradients and optimizer state, and the gradient buffers
+    persistent: int  # shards of weights, gradients and optimizer state, and the gradient buffers
     weight_buffers: Sequence[int]  # by the count of kept units, from none to all
     passes: Sequence[int]  # the peak of forward and backward on top of those, by the count of recomputed layers
     update: int  # the peak of the optimizer's step on top of those
 
     def peak(self, recomputed: int, kept: int) -> int:
         """The peak if the first `recomputed` layers are recomputed, and the first `kept` units stay gathered."""
-        return self.lasting + self.weight_buffers[kept] + max(self.passes[recomputed], self.update)
+        return self.persistent + self.weight_buffers[kept] + max(self.passes[recomputed], self.update)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -76,7 +76,7 @@ def choose(profile: MemoryProfile, budget: int, *, recomputed: int | None = None
 
 def most_kept(profile: MemoryProfile, budget: int, temporaries: int) -> int:
     """How many units can stay gathered beside so many bytes of activations. It is -1 if not even the buffers fit."""
-    return bisect_right(profile.weight_buffers, budget / HEADROOM - profile.lasting - temporaries) - 1
+    return bisect_right(profile.weight_buffers, budget / HEADROOM - profile.persistent - temporaries) - 1
 
 
 def least_budget(peak: int) -> int:

@@ -59,7 +59,7 @@ class OffloadChoice:
     recompute_flops: Sequence[int]  # of each stacked layer, in all batches of one optimizer step
 
     def profile_at(self, measured: MemoryProfile, level: int) -> MemoryProfile:
-        return replace(measured, lasting=measured.lasting + self.host_bytes[-1] - self.host_bytes[level])
+        return replace(measured, persistent=measured.persistent + self.host_bytes[-1] - self.host_bytes[level])
 
     def choose(self, measured: MemoryProfile, budget: int, *, recomputed: int | None, keep_all: bool) -> MemoryPlan:
         """Choose the mix of offload and recomputation that fits and adds the least time to a step.

@@ -65,7 +65,7 @@ def test_other_values_are_refused(text):
 sizes = st.integers(0, 10**11)
 rising = st.lists(sizes, min_size=1, max_size=8).map(lambda steps: list(accumulate(steps)))
 demands = st.builds(
-    MemoryProfile, lasting=sizes, weight_buffers=rising, passes=rising.map(lambda p: p[::-1]), update=sizes
+    MemoryProfile, persistent=sizes, weight_buffers=rising, passes=rising.map(lambda p: p[::-1]), update=sizes
 )
 
 
@@ -89,7 +89,7 @@ def test_the_choice_is_the_best_that_fits_or_the_error_names_a_budget_that_does(
 
 
 def test_other_options_fix_their_part_of_the_choice():
-    demand = MemoryProfile(lasting=0, weight_buffers=[100, 200, 300], passes=[900, 500, 100], update=0)
+    demand = MemoryProfile(persistent=0, weight_buffers=[100, 200, 300], passes=[900, 500, 100], update=0)
     assert choose(demand, 800, recomputed=2).kept == 2
     assert choose(demand, 800, keep_all=True).recomputed == 2
     with pytest.raises(ValueError, match="leave activation_checkpointing and zero_stage unset"):
