@@ -212,13 +212,15 @@ backward_fills_all_grads: Callable[[], bool] = _get("autograd._is_checkpoint_val
 after_backward: Callable[[Callable[[], None]], None] = _get("autograd.Variable._execution_engine.queue_callback")
 # True under `torch.func`, which allows neither saved-tensor hooks nor plain autograd Functions.
 in_function_transform: Callable[[], bool] = _get("_C._are_functorch_transforms_active")
+# Whether a tensor was made under `torch.func`. It stays a wrapper after the transform has ended.
+is_from_function_transform: Callable[[torch.Tensor], bool] = _get("_C._functorch.is_functorch_wrapped_tensor")
 is_profiling: Callable[[], bool] = _get("autograd._profiler_enabled")
 
 PackAndUnpack = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 
 
 def direct_apply(function: Any) -> Callable[..., Any]:
-    """An autograd Function's `apply`, without the Python around it that only `torch.func` needs."""
+    """An autograd Function's `apply`, without the Python around it that only `torch.func` and its tensors need."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 

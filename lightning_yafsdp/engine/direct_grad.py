@@ -89,7 +89,7 @@ def _applies(param: ParamState, x: torch.Tensor) -> bool:
         and not torch.overrides.has_torch_function_unary(x)  # A mode may give the function another meaning.
         and x.layout == torch.strided
         and not x.is_nested
-        and not compat.in_function_transform()
+        and not (compat.in_function_transform() or compat.is_from_function_transform(x))
         and forward_ad.unpack_dual(x).tangent is None
         # A checkpoint inside the layer runs the module again after the call, and torch's forward saves other tensors.
         and compat.PassingPackHook.is_innermost()

@@ -258,10 +258,9 @@ class ParamBinding:
             if storage_id(tensor) != view.storage_id:  # The module assigned to `.data`.
                 view.param.data_assignments += 1
                 view.overwrite(tensor.detach())
-            if (has_aliases := type(tensor) is UnshardedParam and tensor.aliases) or version(
-                view.tensor
-            ) != view.version:
-                view.write_back(force=bool(has_aliases))
+            has_aliases = type(tensor) is UnshardedParam and bool(tensor.aliases)
+            if has_aliases or version(view.tensor) != view.version:
+                view.write_back(force=has_aliases)
         # The graph holds `self.views` through its saved-tensor hooks, and must not keep the buffers alive.
         views = list(self.views.values())
         self.views.clear()
@@ -275,15 +274,10 @@ class _SavedParam:
 
     __slots__ = ("assignments", "changes", "dtype", "layout", "param", "version")
 
-    def __init__(self, view: ParamView, tensor: torch.Tensor) -> None:
-        self.param = param = view.param
-        self.version, self.changes, self.assignments = (
-            version(param.sharded),
-            param.flat.changes,
-            param.data_assignments,
-        )
-        self.dtype = tensor.dtype
-        self.layout = None if tensor is view.tensor else (tensor.shape, tensor.stride(), tensor.storage_offset())
+    def __init__(self, param: ParamState, tensor: torch.Tensor) -> None:
+        self.param, self.version = param, version(param.sharded)
+        self.changes, self.assignments = param.flat.changes, param.data_assignments
+        self.dtype, self.layout = tensor.dtype, (tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 class SavedTensorHooks(compat.PassingPackHook):
@@ -306,7 +300,7 @@ class SavedTensorHooks(compat.PassingPackHook):
             view = None
         # Any other view of the buffer is saved as it is, and so keeps its memory: Note [Reusing the weight buffers].
         if view is not None and tensor.dtype == view.tensor.dtype and not (tensor.is_conj() or tensor.is_neg()):
-            return _SavedParam(view, tensor)
+            return _SavedParam(view.param, tensor)
         if self._observe is not None:
             self._observe(tensor)
         if self.enclosing is not None:
@@ -339,7 +333,7 @@ class SavedTensorHooks(compat.PassingPackHook):
         # Under create_graph a new graph saves the result, without these hooks, so it gets a copy.
         if full.dtype != saved.dtype or torch.is_grad_enabled():
             full = full.to(saved.dtype, copy=True)
-        return full.as_strided(*saved.layout) if saved.layout else full
+        return full.as_strided(*saved.layout)
 
 
 def _unshard_param(hooks: BackwardHooks, scheduler: Scheduler, weights: WeightBuffers, param: ParamState) -> ParamView:

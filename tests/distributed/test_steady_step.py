@@ -1,15 +1,19 @@
 """What a step costs once the order of the layers is known."""
 
+import sys
 import threading
 from collections import Counter
 from typing import NamedTuple
 from unittest import mock
 
+import lightning as L
 import pytest
 import torch
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import lightning_yafsdp
 import programs
 from lightning_yafsdp._torch_compat import storage_id
 from lightning_yafsdp.comm import context, shared_memory
@@ -17,6 +21,7 @@ from lightning_yafsdp.comm.collectives import Collectives, NativeCollectives
 from lightning_yafsdp.comm.streams import Streams
 from lightning_yafsdp.plan import costs
 from lightning_yafsdp.trainer.strategy import runtime_of
+from parity_suite import quiet_trainer
 from programs import Model, Program
 from ranks import rank, run_ranks
 
@@ -176,6 +181,44 @@ def test_nothing_is_read_back(name, runs):
 def test_it_takes_four_negotiations(name, runs):
     writes = not PROGRAMS[name].set_to_none  # Zeroing the gradients is a write, which takes one more.
     assert [step.negotiations for step in runs[name]["steps"]] == [4 + writes] * 2
+
+
+class CountsCalls(L.LightningModule):
+    """Counts the calls of the package's functions in one steady step, on the training thread."""
+
+    def __init__(self, weights_per_layer):
+        super().__init__()
+        layers = [[nn.Linear(8, 8, bias=False) for _ in range(weights_per_layer)] for _ in range(4)]
+        self.blocks, self.calls = nn.Sequential(*(nn.Sequential(*layer) for layer in layers)), 0
+
+    def training_step(self, batch):
+        return self.blocks(batch).sum()
+
+    def on_train_batch_start(self, batch, index):
+        sys.setprofile(self.note if index == 3 else None)
+
+    def note(self, frame, event, _):
+        self.calls += event == "call" and frame.f_code.co_filename.startswith(lightning_yafsdp.__path__[0])
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+
+@pytest.mark.parametrize(
+    ("precision", "direct", "most"),
+    [("32-true", 0, 28), ("32-true", 1, 49), ("bf16-mixed", 0, 45), ("bf16-mixed", 1, 52)],
+)
+def test_each_weight_costs_few_python_calls(precision, direct, most):
+    """Host time follows this count. Raise a limit only for something that cannot be done once, at set-up."""
+
+    def count(weights_per_layer):
+        with mock.patch("lightning_yafsdp.engine.direct_grad.MIN_NUMEL", 0 if direct else 1 << 16):
+            trainer = quiet_trainer("yafsdp", precision=precision, max_epochs=1)
+            trainer.fit(module := CountsCalls(weights_per_layer), torch.utils.data.DataLoader(torch.ones(10, 8)))
+        return module.calls
+
+    added = run_ranks(lambda: count(8) - count(4), checked=False)[0]
+    assert 0 < added / 16 <= most
 
 
 def test_all_gathers_go_on_while_an_all_reduce_between_replicas_is_under_way():

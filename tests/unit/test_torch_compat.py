@@ -30,6 +30,16 @@ def test_autograd_can_be_restored_inside_a_torch_dispatch():
     assert found == [3]
 
 
+def test_a_function_can_be_applied_directly_except_to_tensors_that_outlive_a_transform():
+    class Doubles(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, tensor: 2 * tensor)
+
+    leaf, kept = torch.ones(1, requires_grad=True), []
+    assert torch.autograd.grad(compat.direct_apply(Doubles)(leaf), leaf) == (2,)
+    torch.func.grad(lambda x: kept.append(x * leaf) or x.sum())(torch.ones(1))
+    assert compat.is_from_function_transform(kept[0]) and not compat.is_from_function_transform(leaf)
+
+
 def test_a_storages_use_count_follows_its_views():
     base = torch.zeros(4)
     storage = compat.storage_id(base)
