@@ -114,6 +114,7 @@ class Engine:
         tensors = {k: t for name, p in module.named_parameters() for k, t in named_parts(name, p, parts).items()}
         self.was_built_in_full = all(map(_was_built_in_full, tensors.values()))
         context = ShardContext(comm.shard_rank, comm.mesh.shard_size, self._after_run, self.was_built_in_full)
+        context.quantized_parts = {name for name, tensor in tensors.items() if not isinstance(tensor, nn.Parameter)}
         compat.hide_from_compiler()
         patch_torch_for(context)
         context.place_state, offloaded = (offload.place_state, offload.flats_with_weights) if offload else (None, 0)

@@ -49,6 +49,9 @@ class RunCommunicator(ShardCommunicator):
         self._stale_bindings: dict[ParamState, torch.Tensor] = {}  # of parameters that are written while they are bound
         self._user_collectives = user_collectives
 
+    def is_parameter(self, tensor: torch.Tensor) -> bool:
+        return tensor in self._state.by_tensor
+
     def is_addressable(self, shard: LocalShard) -> bool:
         return self._remote_ops.address_of(shard) is not None
 

@@ -64,6 +64,10 @@ class ShardCommunicator(ABC):
     def all_reduce_overflow(self, flag: torch.Tensor) -> None:
         raise RuntimeError("Sharded gradients can be unscaled only during a run of the Trainer.")
 
+    def is_parameter(self, tensor: torch.Tensor) -> bool:
+        """Whether this very object is one of the run's parameters."""
+        return False
+
     def is_addressable(self, shard: "LocalShard") -> bool:
         """Whether other ranks can find their shard of this tensor without being at the same line of code."""
         return False
@@ -103,6 +107,7 @@ class ShardContext:
         self.shard_rank, self.shard_size = shard_rank, shard_size
         self.communicator = communicator
         self.was_built_in_full = was_built_in_full  # If not, no rank may have room for the full module.
+        self.quantized_parts: set[str] = set()  # their names; see Note [Quantized weights]
         self.patches: Any = None  # See `patch_torch_for`.
         self.writes = 0  # An OpTrace is valid only until this count changes.
         self.snapshots: dict[LocalShard, torch.Tensor] = {}  # See `ShardedTensor._snapshot`.

@@ -126,8 +126,10 @@ class ShardedTensor(torch.Tensor):
                 f"{shard.origin} is sharded, so its shape, dtype and device cannot change during a run. "
                 f"Make the change before the run, or in `configure_model`. {SEE_COMPATIBILITY}"
             )
-        if self.is_alias and shard.is_parameter and shard.context.communicator.in_run:
-            self.local_shard = shard.like(shard.tensor.clone(), shard.device)  # The parameter keeps its memory.
+        if self.is_alias and shard.context.communicator.in_run and not shard.context.communicator.is_parameter(self):
+            # The original keeps its memory and values, unless this alias may be the one that a quantized weight holds.
+            if not (shard.is_parameter and shard.origin in shard.context.quantized_parts):
+                self.local_shard = shard.like(shard.load().clone())
             self.data.copy_(value.detach())
             return
         if source is not None and source.is_parameter and shard.is_parameter:

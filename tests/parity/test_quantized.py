@@ -236,7 +236,11 @@ class Scaled(torch.Tensor):
 @suite.case
 def a_subclass_that_autograd_saves(run):
     class Module(Evaluated):
-        on_train_batch_end = Adapted.on_train_batch_end
+        def on_train_batch_end(self, *_):
+            Adapted.on_train_batch_end(self)
+            weight = self.blocks[1].down.weight
+            weight.scale.data = torch.tensor(0.005, device=self.device)
+            see(weight.scale.sum())
 
     module = Module()
     for block in module.blocks:
