@@ -144,10 +144,12 @@ class BackwardHooks:
 
     def connect(self, unsharded: dict[ParamState, torch.Tensor]) -> None:
         """Give the tensors one autograd node, which passes their gradients to their parameters."""
+        if torch.is_inference_mode_enabled():
+            return
         arguments = self, list(unsharded), list(unsharded.values()), *[param.sharded for param in unsharded]
         if torch.is_grad_enabled():
             _apply_post_backward(*arguments)
-        elif not torch.is_inference_mode_enabled():
+        else:
             with torch.enable_grad():  # The layer may enable gradients itself.
                 _apply_post_backward(*arguments)
 

@@ -55,7 +55,8 @@ def applies_to_linear(param: ParamState, x: torch.Tensor) -> bool:
 
 
 def autocast_linear(x: torch.Tensor, weight: torch.Tensor, bias: Any, param: ParamState, hooks: BackwardHooks) -> Any:
-    """`F.linear` under autocast to the dtype of `weight`, which views the buffer. Return None if that cannot cast."""
+    """`F.linear` under autocast to the dtype of `weight`, which views the buffer. Return None if `x` or `bias` has
+    neither that dtype nor fp32."""
     dtypes = weight.dtype, torch.float32
     if x.dtype not in dtypes or (bias is not None and bias.dtype not in dtypes):
         return None
@@ -85,6 +86,7 @@ def _applies(param: ParamState, x: torch.Tensor) -> bool:
     return (
         param.sharded.requires_grad
         and torch.is_grad_enabled()
+        and not torch.is_inference_mode_enabled()
         and type(x) in (torch.Tensor, compat.fake_tensor.FakeTensor)
         and not torch.overrides.has_torch_function_unary(x)  # A mode may give the function another meaning.
         and x.layout == torch.strided
@@ -131,7 +133,7 @@ class _DirectLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, sharded: Any, bias: Any, call: _Call) -> Any:
         weight, ctx.param, ctx.hooks = call
-        # This class has the stock method. The patched one keeps the tensors' attributes, which are not needed here.
+        # `ctx.save_for_backward` is patched to keep the tensors' attributes, which are not needed here.
         FunctionCtx.save_for_backward(ctx, None if sharded is None else x, weight if x.requires_grad else None)  # type: ignore[arg-type]
         # With a bias, linear returns a view, which autograd would not let the caller change in place.
         return F.linear(x, weight, bias).detach()

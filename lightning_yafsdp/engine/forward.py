@@ -178,16 +178,17 @@ class _LayerParams:
                         self.overrides.append(WeightOverride(module, param, backward))
         self.places |= {state.by_name[key]: [(quantized.table, key)] for key in quantized.table}
         self.first_places = [(param, *places[0]) for param, places in self.places.items()]
-        self.small_weights = list(dict.fromkeys(each.param for each in self.overrides if not each.is_direct))
+        # The overridden weights whose gradients autograd computes.
+        self.indirect_weights = list(dict.fromkeys(each.param for each in self.overrides if not each.is_direct))
 
 
 class ParamBinding:
     """For one call, replaces the sharded parameters in a layer's modules with full tensors that view the buffer."""
 
-    def __init__(self, layer: _LayerParams) -> None:
-        self._layer = layer
+    def __init__(self, prepared: _LayerParams) -> None:
+        self._prepared = prepared
         # An enclosing call may have bound some already, and `torch.func.functional_call` puts in tensors of its own.
-        self.params = [param for param, table, key in layer.first_places if table.get(key) is param.sharded]
+        self.params = [param for param, table, key in prepared.first_places if table.get(key) is param.sharded]
         self.views: dict[int, ParamView] = {}  # by storage
         self._overrides: list[WeightOverride] = []
         self._bound: list[tuple[ParamView, torch.Tensor]] = []
@@ -200,25 +201,25 @@ class ParamBinding:
         for view, tensor in self._bound:
             param = view.param
             param.bound_memory = view.tensor
-            for table, key in self._layer.places[param]:
+            for table, key in self._prepared.places[param]:
                 if table.get(key) is param.sharded:
                     table[key] = tensor
 
     def override_forwards(self) -> None:
-        for override in self._layer.overrides:
+        for override in self._prepared.overrides:
             if override.param in self.params and override.install_for(self):
                 self._overrides.append(override)
 
     def unshard(self, param: ParamState) -> ParamView:
-        view = self._layer.unshard(param)
+        view = self._prepared.unshard(param)
         self.views[view.storage_id] = view
         return view
 
     def tensor_for_one_use(self, view: ParamView, *, alone: bool) -> torch.Tensor:
         """Each use of a low-precision weight gets a tensor of its own, so that their gradients are summed in fp32.
-        Unless `alone`, the first uses of the layer's small weights share one autograd node."""
+        Unless `alone`, the first uses of the layer's `indirect_weights` share one autograd node."""
         if self._unused is None and not alone:
-            params = [p for p in self._layer.small_weights if p.flat is view.param.flat and p.active_calls]
+            params = [p for p in self._prepared.indirect_weights if p.flat is view.param.flat and p.active_calls]
             self._unused = dict(self._make_tensors(params, torch.Tensor))
         tensor = self._unused.pop(view, None) if self._unused else None
         if tensor is None or tensor.requires_grad != view.param.sharded.requires_grad:
@@ -229,7 +230,7 @@ class ParamBinding:
         """Return each parameter's view, and a new tensor on it whose gradient goes to the parameter."""
         made: list[tuple[ParamView, torch.Tensor]] = []
         together: dict[ParamState, torch.Tensor] = {}
-        nodes, view_of = [together], self._layer.weights.view_of
+        nodes, view_of = [together], self._prepared.weights.view_of
         for param in params:
             view = view_of(param)
             self.views[view.storage_id] = view
@@ -241,7 +242,7 @@ class ParamBinding:
             else:
                 together[param] = tensor
         for tensors in filter(None, nodes):
-            self._layer.backward.connect(tensors)
+            self._prepared.backward.connect(tensors)
         return made
 
     def unbind(self) -> list[ParamView]:
@@ -252,7 +253,7 @@ class ParamBinding:
             param.active_calls -= 1
             param.bound_memory = None
         for view, tensor in self._bound:
-            for table, key in self._layer.places[view.param]:
+            for table, key in self._prepared.places[view.param]:
                 if table.get(key) is tensor:
                     table[key] = view.param.sharded
             if storage_id(tensor) != view.storage_id:  # The module assigned to `.data`.

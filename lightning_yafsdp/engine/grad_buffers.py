@@ -52,7 +52,7 @@ class _Buffer:
     start: float = float("inf")  # its first byte in the shared allocation, if it lies there
     overlapping: list["_Buffer"] = field(default_factory=list)  # It is one of them itself.
     last_reduce_scatter: Job | None = None
-    prepared_stream: Any = None  # the compute stream that was last prepared for a write
+    prepared_stream: Any = None  # the last compute stream that has waited for the buffer's reduce-scatters
     # The gradients that are not reduce-scattered yet, each with the compute stream that wrote to it last.
     written: dict[FlatParam, dict[ParamState, Any]] = field(default_factory=dict)
     full_flats: dict[FlatParam, torch.Tensor] = field(default_factory=dict)
@@ -82,7 +82,7 @@ class GradBuffers:
         self._state, self._comm = state, comm
         self._reduce_dtype, self._staging_limit = state.plan.dtypes.reduce, costs.staging_limit(state.plan)
         self.shards: dict[FlatParam, GradShard] = {}
-        self._parts: dict[ParamState, _ParamGrad] = {}  # of all shards
+        self._param_grads: dict[ParamState, _ParamGrad] = {}  # of all shards
         for flat in state.flats:
             if training and flat.plan.trainable:
                 self._grad_shard(flat)
@@ -246,13 +246,13 @@ class GradBuffers:
 
     def accumulation_digest(self, params: Iterable[ParamState]) -> int:
         """A hash of how many backward passes each gradient sums. It differs if only some ranks called `zero_grad`."""
-        parts = self._parts
-        return hash((*[(p.index, parts[p].passes if p in parts else 0) for p in params if p.sharded.grad is not None],))
+        known = self._param_grads
+        return hash((*[(p.index, known[p].passes if p in known else 0) for p in params if p.sharded.grad is not None],))
 
     def _grad_shard(self, flat: FlatParam) -> "GradShard":
         if flat not in self.shards:
             self.shards[flat] = GradShard(flat, self._comm, self._state)
-            self._parts |= self.shards[flat].parts
+            self._param_grads |= self.shards[flat].param_grads
         return self.shards[flat]
 
     def _complete_gradient(self, flat: FlatParam) -> tuple[torch.Tensor, _Buffer | None]:
@@ -444,7 +444,7 @@ class GradBuffers:
         self._buffer_of.clear()
         self._in_shared.clear()
         self.shards.clear()
-        self._parts.clear()
+        self._param_grads.clear()
         self._expert_grads.clear()
         self._evict_weights = lambda _: False
 
@@ -481,15 +481,17 @@ class GradShard:
         self.was_stepped = False  # An optimizer has used the gradient, so the next pass starts a new sum.
         self._is_rounded_sum = False  # The last job rounded `memory` from `fp32_sum`.
         with torch.inference_mode(False):
-            self.parts = {p: _ParamGrad(p, self.memory[p.slot.span.in_chunk(comm.shard_rank)]) for p in flat.params}
+            self.param_grads = {
+                p: _ParamGrad(p, self.memory[p.slot.span.in_chunk(comm.shard_rank)]) for p in flat.params
+            }
 
     def local(self, param: ParamState) -> torch.Tensor:
-        return self.parts[param].local
+        return self.param_grads[param].local
 
     def move_to(self, memory: torch.Tensor) -> None:
         """Use other memory, which holds the same values."""
         self.memory, self.fp32_sum, self._is_rounded_sum = memory, None, False
-        for param, part in self.parts.items():
+        for param, part in self.param_grads.items():
             with torch.inference_mode(False):
                 old, part.local = part.local, memory[param.slot.span.in_chunk(self._comm.shard_rank)]
             if (shard := part.handed_out()) is not None and shard.memory is old:
@@ -497,7 +499,7 @@ class GradShard:
 
     def begin_reduction(self) -> bool:
         """Get ready for a reduce-scatter. Return whether it must add to what the shard holds."""
-        parts, accumulate = self.parts.values(), False
+        parts, accumulate = self.param_grads.values(), False
         for part in parts:
             if part.assigned and part.param.sharded.grad is None and part.handed_out() is None:  # after `zero_grad`
                 part.valid = part.assigned = False
@@ -552,7 +554,7 @@ class GradShard:
     def assign_grads(self, used_mask: int) -> list[ParamState]:
         """Set `.grad` of the parameters that some rank had a gradient for, and return those. The others keep None."""
         used = []
-        for param, part in self.parts.items():
+        for param, part in self.param_grads.items():
             if (used_mask >> param.index) & 1:
                 used.append(param)
                 if not part.assigned:

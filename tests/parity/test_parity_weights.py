@@ -285,13 +285,24 @@ class AdversarialWeightPerturbation(Lit):
 
 @case
 class AssignsToTheDataOfAliases(Lit):
-    """That replaces the alias's values, and leaves the parameter alone."""
+    """That replaces the alias's values, and leaves the parameter or the gradient alone."""
 
     def on_train_batch_end(self, *_):
         weight = self.blocks[1].up.weight
         for alias in (weight.detach(), weight.data, nn.Parameter(weight.data), self.state_dict()["blocks.1.up.weight"]):
             alias.data = weight.data * 0.5
             see(alias.sum())
+        see(getattr(self, "kept", weight).sum())
+        self.kept = weight.grad.detach()
+        self.kept.data = weight.data * 2
+
+
+@also_mixed
+class EnablesGradientsInInferenceMode(Lit):
+    def loss(self, tokens):
+        with torch.inference_mode(), torch.enable_grad():
+            see(self.trunk(self.embed(tokens)).sum().clone())
+        return super().loss(tokens)
 
 
 @case
