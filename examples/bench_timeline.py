@@ -197,6 +197,8 @@ def main() -> None:
     settings = {name: setting for name, setting in SETTINGS.items() if args.only in name}
     if not settings and args.only not in "torchtitan":
         parser.error(f"No setting's name contains {args.only!r}. They are: torchtitan, {', '.join(SETTINGS)}.")
+    if not fsdp2_trace.IS_SUPPORTED:
+        parser.error(f"The FSDP2 of torch {torch.__version__} lacks a setting that this compares. Install torch 2.13.")
 
     def cut(run: Run) -> Run:
         recomputed = run.recomputed if run.recomputed == "selective" else min(run.recomputed, args.layers or 1000)

@@ -26,6 +26,9 @@ from lightning_yafsdp.timeline.recorder import Recorder, size_of
 from lightning_yafsdp.timeline.trace import COMPUTE_STREAM, Collective, CollectiveKind, Operator
 from llama import Llama, next_token_loss
 
+# FSDP2's best settings need this method, which torch 2.11 lacks.
+IS_SUPPORTED = hasattr(fsdp.FSDPModule, "set_reduce_scatter_max_input_buffers")
+
 _COLLECTIVES: dict[str, CollectiveKind] = {
     "_allgather_base_": "all-gather",
     "_reduce_scatter_base_": "reduce-scatter",

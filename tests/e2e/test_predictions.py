@@ -7,10 +7,13 @@ import pytest
 
 import bench_timeline
 from bench_timeline import FSDP2_SETTINGS, LLAMA3_8B, cluster, record_fsdp2, record_yafsdp
+from benchmark import fsdp2_trace
 from lightning_yafsdp.timeline.replay import predict
 from lightning_yafsdp.timeline.trace import Collective, Negotiation, Operator, StepEnd
 from llama import shape_of
 from ranks import run_ranks
+
+needs_fsdp2 = pytest.mark.skipif(not fsdp2_trace.IS_SUPPORTED, reason="This torch has an older FSDP2.")
 
 RUN = replace(LLAMA3_8B, shape=shape_of("llama3_8b", 3), ranks=16)
 
@@ -26,6 +29,7 @@ def alone(work):
 
 
 @pytest.mark.slow
+@needs_fsdp2
 def test_both_traces_have_the_same_products_and_reduce_every_gradient():
     traces = alone(lambda: [record_yafsdp(RUN).trace, record_fsdp2(RUN, FSDP2_SETTINGS[1]).trace])
     ours, theirs = map(last_step, traces)
@@ -48,6 +52,7 @@ def test_hybrid_sharding_has_an_all_to_all_in_the_node_and_an_all_reduce_on_anot
 
 
 @pytest.mark.slow
+@needs_fsdp2
 def test_the_script_prints_a_row_that_it_calls_predicted(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.argv", ["bench_timeline.py", "--only", "yandex-llama3-8b", "--layers", "2"])
 
