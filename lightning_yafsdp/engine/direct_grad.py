@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 from torch.autograd.function import FunctionCtx
 
 from lightning_yafsdp import _torch_compat as compat
-from lightning_yafsdp.engine.backward import BackwardHooks, PostBackwardFunction
+from lightning_yafsdp.engine.backward import BackwardHooks
 from lightning_yafsdp.engine.state import ParamState
 from lightning_yafsdp.plan.layout import CAST_DTYPES, is_stock
 
@@ -142,7 +142,8 @@ class _DirectLinear(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         x, weight = ctx.saved_tensors
         if weight is not None and torch.is_grad_enabled() and not weight.requires_grad:  # for a second derivative
-            (weight,) = PostBackwardFunction.apply(ctx.hooks, [ctx.param], [weight.detach()], ctx.param.sharded)
+            weight = weight.detach()
+            ctx.hooks.connect({ctx.param: weight})
         rows = grad.reshape(-1, grad.shape[-1])
         grad_x = None if weight is None else rows.mm(weight).view(*grad.shape[:-1], weight.shape[1])
         grad_bias = rows.sum(0) if ctx.needs_input_grad[2] else None

@@ -30,7 +30,7 @@ from lightning_yafsdp import _torch_compat as compat
 from lightning_yafsdp.comm.context import CommContext
 from lightning_yafsdp.comm.routing import NO_TOKENS, TokenDispatcher, make_dispatchers
 from lightning_yafsdp.engine.activation_checkpoint import Observer
-from lightning_yafsdp.engine.backward import BackwardHooks, PostBackwardFunction
+from lightning_yafsdp.engine.backward import BackwardHooks
 from lightning_yafsdp.engine.expert_modules import ExpertModule, weighted_sum
 from lightning_yafsdp.engine.forward import modified_error
 from lightning_yafsdp.engine.grad_buffers import GradBuffers
@@ -162,8 +162,7 @@ class ExpertParallel:
         with torch.enable_grad(), call.settings.autocasting(self._comm.device):
             tokens = call.tokens.view_as(call.tokens).requires_grad_()
             if trained:  # A second derivative reaches the sharded parameters through this node.
-                full, sharded = [weights[param] for param in trained], [param.sharded for param in trained]
-                PostBackwardFunction.apply(self._backward, trained, full, *sharded)
+                self._backward.connect({param: weights[param] for param in trained})
                 # Without the views, `autograd.grad` would go on to the sharded parameters, and run their hooks.
                 weights |= {param: weights[param].view(param.slot.shape) for param in trained}
             rows = tokens.repeat_interleave(call.index.shape[1], 0)

@@ -81,11 +81,7 @@ class GradBuffers:
         """A run that only evaluates starts without memory for gradients. With `offloads`, any may go to the host."""
         self._state, self._comm = state, comm
         self._reduce_dtype, self._staging_limit = state.plan.dtypes.reduce, costs.staging_limit(state.plan)
-        self.shards: dict[FlatParam, GradShard] = {}
-        self._param_grads: dict[ParamState, _ParamGrad] = {}  # of all shards
-        for flat in state.flats:
-            if training and flat.plan.trainable:
-                self._grad_shard(flat)
+        self.shards = {flat: GradShard(flat, comm, state) for flat in state.flats if training and flat.plan.trainable}
         self._with_memory = {flat for flat in self.shards if not flat.unit.holds_experts}
         self._shared = comm.allocate(0, torch.uint8)
         by_side = {side: _Buffer(self._shared) for side in (0, 1, None)}
@@ -246,13 +242,13 @@ class GradBuffers:
 
     def accumulation_digest(self, params: Iterable[ParamState]) -> int:
         """A hash of how many backward passes each gradient sums. It differs if only some ranks called `zero_grad`."""
-        known = self._param_grads
-        return hash((*[(p.index, known[p].passes if p in known else 0) for p in params if p.sharded.grad is not None],))
+        shards, with_grad = self.shards, [param for param in params if param.sharded.grad is not None]
+        passes = [(p.index, shards[p.flat].param_grads[p].passes if p.flat in shards else 0) for p in with_grad]
+        return hash(tuple(passes))
 
     def _grad_shard(self, flat: FlatParam) -> "GradShard":
         if flat not in self.shards:
             self.shards[flat] = GradShard(flat, self._comm, self._state)
-            self._param_grads |= self.shards[flat].param_grads
         return self.shards[flat]
 
     def _complete_gradient(self, flat: FlatParam) -> tuple[torch.Tensor, _Buffer | None]:
@@ -444,7 +440,6 @@ class GradBuffers:
         self._buffer_of.clear()
         self._in_shared.clear()
         self.shards.clear()
-        self._param_grads.clear()
         self._expert_grads.clear()
         self._evict_weights = lambda _: False
 

@@ -239,12 +239,10 @@ class OptimizerHooks:
             self._state.mark_gradients(params, synchronized=True)
         for param in params:
             grad = param.sharded.grad
-            if grad is None or (type(grad) is ShardedTensor and grad.local_shard.provenance is None):
-                continue
             origin = grad.local_shard.provenance if (is_sharded := isinstance(grad, ShardedTensor)) else None
             if origin is not None and origin.is_unsynchronized:
                 raise provenance.unsynchronized_error(param.name)
-            if origin is not None or not is_sharded:
+            if grad is not None and (origin is not None or not is_sharded):
                 self._state.claims.add_gradient(param.name, grad)
 
     def _agree_on_update(self, optimizer: Optimizer, params: list[ParamState], *, may_prefetch: bool) -> None:
